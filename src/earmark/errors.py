@@ -1,0 +1,18 @@
+"""The errors that a user can mend. The command prints them without a traceback."""
+
+from collections.abc import Iterable
+
+
+class EarmarkError(ValueError):
+    """The call or its input was wrong. The message names the cause and the remedy."""
+
+
+class AudioError(EarmarkError):
+    """One recording could not be read. A batch lists it and goes on."""
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """The first few items for a message, and how many more there are."""
+    texts = [repr(str(item)) for item in items]
+    more = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more

@@ -1,0 +1,1 @@
+"""PyTorch networks, and their way into and out of a model folder."""

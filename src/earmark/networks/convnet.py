@@ -1,0 +1,62 @@
+"""The built-in backbone: convolutions over time and frequency, then dilated ones over time.
+
+It looks a few seconds each way and no further, so it takes windows of any length.
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class ConvNetSettings:
+    # For each layer: channels, stride in time, stride in frequency.
+    layers: tuple[tuple[int, int, int], ...] = (
+        (32, 2, 2),
+        (48, 2, 2),
+        (48, 1, 1),
+        (96, 1, 2),
+        (128, 1, 2),
+    )
+    width: int = 192
+    dilations: tuple[int, ...] = (1, 2, 4, 8, 16, 24)
+    dropout: float = 0.1
+
+    @property
+    def stride(self) -> int:
+        """Mel frames in one output frame."""
+        return math.prod(time for _, time, _ in self.layers)
+
+
+class ConvNet(nn.Module):
+    """(batch, mel frames, bands) to (batch, frames, width)."""
+
+    def __init__(self, settings: ConvNetSettings, bands: int) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        before = 1
+        for channels, time, frequency in settings.layers:
+            size = 5 if before == 1 else 3
+            conv = nn.Conv2d(before, channels, size, (time, frequency), size // 2, bias=False)
+            layers.append(_unit(conv))
+            before, bands = channels, math.ceil(bands / frequency)
+        self.spectral = nn.Sequential(*layers)
+        width = settings.width
+        self.collapse = _unit(nn.Conv2d(before, width, (1, bands), bias=False))
+        # Time stays the height of a 2-D image: that layout has the fast CPU kernels.
+        self.temporal = nn.ModuleList(
+            _unit(nn.Conv2d(width, width, (3, 1), padding=(d, 0), dilation=(d, 1), bias=False))
+            for d in settings.dilations
+        )
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, mel: Tensor) -> Tensor:
+        x = self.dropout(self.collapse(self.spectral(mel[:, None])))
+        for block in self.temporal:
+            x = x + block(x)
+        return self.dropout(x[..., 0].transpose(1, 2))
+
+
+def _unit(conv: nn.Conv2d) -> nn.Module:
+    return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True))

@@ -1,0 +1,1 @@
+"""Scenes with known labels, mixed from a bank of clips."""

@@ -1,0 +1,1 @@
+"""The one trainer: sources of examples, the loss and the loop."""

@@ -1,0 +1,77 @@
+"""The training loop. It needs PyTorch, Lightning and NumPy, and no audio decoder."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import lightning
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from earmark.networks.network import Network
+from earmark.training.losses import clip_loss, frame_loss
+from earmark.training.muon import Muon
+from earmark.training.sources import Example
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    steps: int = 1000
+    batch: int = 16
+    learning_rate: float = 0.005
+    weight_decay: float = 0.1
+    warm_up_share: float = 0.03  # Of the steps. Then the rate falls in a line to zero.
+    clip_loss_weight: float = 0.1
+    masked_bands: int = 10  # The most that one frequency mask hides.
+
+
+class Learner(lightning.LightningModule):
+    def __init__(self, network: Network, settings: LoopSettings) -> None:
+        super().__init__()
+        self.network = network
+        self.settings = settings
+
+    def training_step(self, batch: Any) -> Tensor:
+        mel = _mask_bands(self.network.front_end(batch.samples), self.settings.masked_bands)
+        logits, _ = self.network.from_mel(mel)
+        loss = frame_loss(logits, batch.frame_targets, batch.known)
+        loss += self.settings.clip_loss_weight * clip_loss(logits, batch.clip_targets, batch.known)
+        self.log("loss", loss, prog_bar=True)
+        return loss
+
+    def configure_optimizers(self) -> Any:
+        settings = self.settings
+        hidden = [p for p in self.network.backbone.parameters() if p.ndim > 1]
+        rest = [p for p in self.parameters() if not any(p is matrix for matrix in hidden)]
+        optimizer = Muon(hidden, rest, settings.learning_rate, settings.weight_decay)
+        warm_up = max(1.0, settings.warm_up_share * settings.steps)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / warm_up, 1 - step / settings.steps)
+        )
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def _mask_bands(mel: Tensor, most: int) -> Tensor:
+    """In half of the examples, replace a random run of bands by the example's mean."""
+    count, _, bands = mel.shape
+    width = torch.randint(-most, most + 1, (count, 1, 1), device=mel.device)
+    first = torch.randint(bands, (count, 1, 1), device=mel.device) - width // 2
+    band = torch.arange(bands, device=mel.device)
+    return torch.where((first <= band) & (band < first + width), mel.mean((1, 2), True), mel)
+
+
+def fit(
+    network: Network, examples: Dataset[Example], settings: LoopSettings, **trainer_options: Any
+) -> None:
+    """Train `network` in place. `trainer_options` go to Lightning's Trainer."""
+    trainer = lightning.Trainer(
+        max_steps=settings.steps,
+        devices=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        **trainer_options,
+    )
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    trainer.fit(Learner(network, settings), DataLoader(examples, settings.batch))
+    network.to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
