@@ -1,4 +1,4 @@
-"""The built-in backbone: convolutions over time and frequency, then dilated ones over time.
+"""The built-in backbone: convolutions over time and frequency, then over time alone.
 
 It looks a few seconds each way and no further, so it takes windows of any length.
 """
@@ -6,6 +6,7 @@ It looks a few seconds each way and no further, so it takes windows of any lengt
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 
@@ -20,7 +21,9 @@ class ConvNetSettings:
         (128, 1, 2),
     )
     width: int = 192
-    dilations: tuple[int, ...] = (1, 2, 4, 8, 16, 24)
+    dilations: tuple[int, ...] = (1, 2, 4)
+    # For each block: the frames on either side that its running means cover.
+    contexts: tuple[tuple[int, ...], ...] = ((8, 32), (8, 32))
     dropout: float = 0.1
 
     @property
@@ -49,6 +52,7 @@ class ConvNet(nn.Module):
             _unit(nn.Conv2d(width, width, (3, 1), padding=(d, 0), dilation=(d, 1), bias=False))
             for d in settings.dilations
         )
+        self.temporal.extend(_Context(width, reaches) for reaches in settings.contexts)
         self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, mel: Tensor) -> Tensor:
@@ -56,6 +60,21 @@ class ConvNet(nn.Module):
         for block in self.temporal:
             x = x + block(x)
         return self.dropout(x[..., 0].transpose(1, 2))
+
+
+class _Context(nn.Module):
+    """Shows each frame the means of its surroundings, which tell textures apart."""
+
+    def __init__(self, width: int, reaches: tuple[int, ...]) -> None:
+        super().__init__()
+        self.means = nn.ModuleList(
+            nn.AvgPool2d((2 * reach + 1, 1), 1, (reach, 0), count_include_pad=False)
+            for reach in reaches
+        )
+        self.mix = _unit(nn.Conv2d(width * (1 + len(reaches)), width, 1, bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mix(torch.cat([x, *(mean(x) for mean in self.means)], dim=1))
 
 
 def _unit(conv: nn.Conv2d) -> nn.Module:

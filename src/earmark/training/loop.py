@@ -21,8 +21,10 @@ class LoopSettings:
     learning_rate: float = 0.005
     weight_decay: float = 0.1
     warm_up_share: float = 0.03  # Of the steps. Then the rate falls in a line to zero.
+    positive_weight: float = 3.0
     clip_loss_weight: float = 0.1
     masked_bands: int = 10  # The most that one frequency mask hides.
+    workers: int = 0  # Processes that prepare examples. They do not change the result.
 
 
 class Learner(lightning.LightningModule):
@@ -34,7 +36,7 @@ class Learner(lightning.LightningModule):
     def training_step(self, batch: Any) -> Tensor:
         mel = _mask_bands(self.network.front_end(batch.samples), self.settings.masked_bands)
         logits, _ = self.network.from_mel(mel)
-        loss = frame_loss(logits, batch.frame_targets, batch.known)
+        loss = frame_loss(logits, batch.frame_targets, batch.known, self.settings.positive_weight)
         loss += self.settings.clip_loss_weight * clip_loss(logits, batch.clip_targets, batch.known)
         self.log("loss", loss, prog_bar=True)
         return loss
@@ -73,5 +75,5 @@ def fit(
         **trainer_options,
     )
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    trainer.fit(Learner(network, settings), DataLoader(examples, settings.batch))
+    trainer.fit(Learner(network, settings), DataLoader(examples, settings.batch, num_workers=settings.workers))
     network.to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]

@@ -4,8 +4,10 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 
-def frame_loss(logits: Tensor, targets: Tensor, known: Tensor) -> Tensor:
-    return binary_cross_entropy_with_logits(logits, targets, weight=known)
+def frame_loss(logits: Tensor, targets: Tensor, known: Tensor, positive: float) -> Tensor:
+    """Cross-entropy in which an active frame counts `positive` times as much as an idle one."""
+    weight = known * (1 + (positive - 1) * targets)
+    return binary_cross_entropy_with_logits(logits, targets, weight=weight)
 
 
 def clip_loss(logits: Tensor, targets: Tensor, known: Tensor) -> Tensor:
