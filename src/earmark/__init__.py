@@ -1,0 +1,67 @@
+"""Earmark finds which sounds occur in a recording, and when.
+
+Each name is imported when it is first used, so a program loads only the libraries that it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from earmark.api import detect, load_model, train
+    from earmark.decoding.decoder import Decoder, Rule
+    from earmark.decoding.tuning import tune
+    from earmark.detection.model import Model
+    from earmark.errors import AudioError, EarmarkError, EarmarkWarning
+    from earmark.events import Event, Events
+    from earmark.formats.reading import read_events
+    from earmark.formats.score_table import read_scores
+    from earmark.metrics.estimates import OperatingPoints
+    from earmark.metrics.evaluation import compare, evaluate
+    from earmark.scores import Scores
+
+__version__ = "0.1.0"
+__all__ = [
+    "AudioError",
+    "Decoder",
+    "EarmarkError",
+    "EarmarkWarning",
+    "Event",
+    "Events",
+    "Model",
+    "OperatingPoints",
+    "Rule",
+    "Scores",
+    "compare",
+    "detect",
+    "evaluate",
+    "load_model",
+    "read_events",
+    "read_scores",
+    "train",
+    "tune",
+]
+
+_MODULES = {
+    "api": ("detect", "load_model", "train"),
+    "decoding.decoder": ("Decoder", "Rule"),
+    "decoding.tuning": ("tune",),
+    "detection.model": ("Model",),
+    "errors": ("AudioError", "EarmarkError", "EarmarkWarning"),
+    "events": ("Event", "Events"),
+    "formats.reading": ("read_events",),
+    "formats.score_table": ("read_scores",),
+    "metrics.estimates": ("OperatingPoints",),
+    "metrics.evaluation": ("compare", "evaluate"),
+    "scores": ("Scores",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"earmark.{module}"), name)
+    raise AttributeError(f"module 'earmark' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

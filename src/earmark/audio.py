@@ -1,7 +1,8 @@
 """Audio as a stream of mono blocks, whether it comes from a file or an array."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,19 @@ from typing import NamedTuple
 import av
 import numpy as np
 import soxr
+from av.audio.frame import AudioFrame
+from av.container import InputContainer
 from numpy.typing import ArrayLike
 
-from earmark.errors import AudioError
+from earmark.errors import AudioError, EarmarkError, EarmarkWarning
+from earmark.truncation import ends_early, is_cut_off
 
 BLOCK_SAMPLES = 1 << 17
+RATES = range(1_000, 10_000_001)
+LOUDEST = 100.0  # 40 dB over full scale. Anything louder is integers stored as floats.
+
+# A playlist posing as audio must not make FFmpeg open a connection. Large WAV packets are faster.
+_OPEN_OPTIONS = {"protocol_whitelist": "file", "max_size": "262144"}
 
 
 class Block(NamedTuple):
@@ -23,15 +32,160 @@ class Block(NamedTuple):
     rate: int
 
 
-def file_blocks(path: Path, channel: int | None = None) -> Iterator[Block]:
-    with av.open(str(path.absolute())) as container:
-        frames = container.decode(audio=0)
-        converter = av.AudioResampler("flt", frame_size=BLOCK_SAMPLES)
-        for frame in itertools.chain(frames, [None]):
-            for big in converter.resample(frame):
-                yield Block(big.to_ndarray().reshape(big.samples, -1).mean(1), big.sample_rate)
+class AudioStream:
+    """One recording, to be read once. `seconds` is exactly how much has been read so far."""
+
+    def __init__(self, blocks: Iterable[Block], name: str) -> None:
+        self.name = name
+        self.seconds = Fraction(0)
+        self._blocks = blocks
+
+    @classmethod
+    def from_file(cls, path: Path, channel: int | None = None) -> "AudioStream":
+        """The mean of the file's channels, or one `channel`, counted from 1."""
+        return cls(_file_blocks(path, channel), str(path))
+
+    @classmethod
+    def from_array(
+        cls, samples: ArrayLike, sample_rate: float, channel: int | None = None
+    ) -> "AudioStream":
+        """Floats at a full scale of 1, or PCM integers. The longer of two axes is time."""
+        array = np.asarray(samples)
+        if array.ndim not in (1, 2) or not (array.dtype.kind == "f" or array.dtype in _PCM):
+            raise EarmarkError(
+                f"Audio must be a 1-D or 2-D array of floats, int16, int32 or uint8, "
+                f"not {array.ndim}-D {array.dtype}."
+            )
+        array = np.atleast_2d(array)
+        array = array.T if array.shape[0] <= array.shape[1] else array
+        zero, scale = _PCM.get(array.dtype, (0, 1))
+        parts = (array[i : i + BLOCK_SAMPLES] for i in range(0, len(array), BLOCK_SAMPLES))
+        floats = ((part.astype(np.float32) - zero) / scale for part in parts if part.size)
+        return cls((Block(_mono(x, channel, "audio"), round(sample_rate)) for x in floats), "audio")
+
+    def resampled(self, sample_rate: int) -> Iterator[np.ndarray]:
+        for rate, blocks in itertools.groupby(self._checked(), lambda block: block.rate):
+            if rate == sample_rate:
+                yield from (block.samples for block in blocks)
+                continue
+            resampler = soxr.ResampleStream(rate, sample_rate, 1)
+            yield from (resampler.resample_chunk(block.samples) for block in blocks)
+            # A few samples resample to none. The extra ones lie past the end and are ignored.
+            spare = rate // sample_rate + 1 if self.seconds * sample_rate < 1 else 0
+            yield resampler.resample_chunk(np.zeros(spare, np.float32), last=True)
+
+    def _checked(self) -> Iterator[Block]:
+        broken = 0
+        for samples, rate in self._blocks:
+            if rate not in RATES:
+                raise AudioError(f"{self.name}: a rate of {rate} Hz is outside 1 kHz to 10 MHz.")
+            if not np.abs(samples).max(initial=0) <= LOUDEST:
+                finite = np.isfinite(samples)
+                broken += int((~finite).sum())
+                samples = np.where(finite, samples, np.float32(0))
+                if (peak := np.abs(samples).max()) > LOUDEST:
+                    raise AudioError(
+                        f"{self.name}: samples reach {peak:g}. Scale them to between -1 and 1."
+                    )
+            self.seconds += Fraction(len(samples), rate)
+            yield Block(samples, rate)
+        if not self.seconds:
+            raise AudioError(f"{self.name}: holds no samples.")
+        if broken:
+            message = f"{self.name}: {broken} samples are NaN or infinite. They count as silence."
+            warnings.warn(message, EarmarkWarning, stacklevel=1)
+
+
+_PCM = {
+    np.dtype(np.uint8): (2**7, 2**7),
+    np.dtype(np.int16): (0, 2**15),
+    np.dtype(np.int32): (0, 2**31),
+}
 
 
 def read_audio(path: Path, sample_rate: int) -> np.ndarray:
-    blocks = list(file_blocks(path))
-    return soxr.resample(np.concatenate([b.samples for b in blocks]), blocks[0].rate, sample_rate)
+    """A whole file as mono samples at `sample_rate`."""
+    return np.concatenate(list(AudioStream.from_file(path).resampled(sample_rate)))
+
+
+def read_duration(path: Path) -> float:
+    """The exact length of a file, found by decoding it: headers only estimate it."""
+    return float(sum(Fraction(len(samples), rate) for samples, rate in _file_blocks(path, None)))
+
+
+def stated_duration(path: Path) -> float:
+    """The length that a file claims, or 0. It is good enough for a progress bar."""
+    try:
+        with _open(path) as container:
+            return (container.duration or 0) / av.time_base
+    except (av.FFmpegError, OSError):
+        return 0.0
+
+
+def _open(path: Path) -> InputContainer:
+    # An absolute path cannot be mistaken for an address, as "12:30.wav" would be.
+    return av.open(str(path.absolute()), options=_OPEN_OPTIONS, metadata_errors="replace")
+
+
+def _mono(samples: np.ndarray, channel: int | None, name: str) -> np.ndarray:
+    """(samples, channels) to (samples,)."""
+    count = samples.shape[1]
+    if channel is not None and not 1 <= channel <= count:
+        raise AudioError(f"{name}: has no channel {channel}. Its channels are 1 to {count}.")
+    if channel is not None or count == 1:
+        return np.ascontiguousarray(samples[:, (channel or 1) - 1])
+    return np.einsum("ij->i", samples) / count
+
+
+def _file_blocks(path: Path, channel: int | None) -> Iterator[Block]:
+    try:
+        if path.is_file() and not path.stat().st_size:
+            raise AudioError(f"{path}: is empty.")
+        with _open(path) as container:
+            if not container.streams.audio:
+                raise AudioError(f"{path}: has no sound track.")
+            yield from _lead_in(container)
+            # Joined files can change their rate or channels part way.
+            for (rate, *_), frames in itertools.groupby(_frames(container, path), _form):
+                converter = av.AudioResampler("flt", frame_size=BLOCK_SAMPLES)
+                for frame in itertools.chain(frames, [None]):
+                    for big in converter.resample(frame):
+                        samples = big.to_ndarray().reshape(big.samples, -1)
+                        yield Block(_mono(samples, channel, str(path)), rate)
+    except OSError as error:
+        raise AudioError(f"{path}: {error.strerror}.") from None
+    except av.FFmpegError as error:
+        raise AudioError(f"{path}: is not audio, or is damaged ({error.strerror}).") from None
+
+
+def _form(frame: AudioFrame) -> tuple[int, str, str]:
+    return frame.sample_rate, frame.layout.name, frame.format.name
+
+
+def _lead_in(container: InputContainer) -> Iterator[Block]:
+    """Silence for the time before a video's sound begins, so that times match the picture."""
+    stream = container.streams.audio[0]
+    if container.streams.video and stream.start_time and stream.time_base and stream.codec_context:
+        late = stream.start_time * stream.time_base - (container.start_time or 0) / av.time_base
+        count = round(late * stream.sample_rate)
+        for start in range(0, count, BLOCK_SAMPLES):
+            yield Block(np.zeros(min(BLOCK_SAMPLES, count - start), np.float32), stream.sample_rate)
+
+
+def _frames(container: InputContainer, path: Path) -> Iterator[AudioFrame]:
+    last = None
+    if not is_cut_off(path):
+        for packet in container.demux(audio=0):
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                if container.format.name != "mp3":  # Sound MP3 files hold stray tags.
+                    raise
+                continue
+            for last in frames:
+                yield last  # type: ignore[misc]
+        if not (isinstance(last, AudioFrame) and ends_early(container, last)):
+            return
+    raise AudioError(
+        f"{path}: is cut off before its end. Copy it again, or save what is left as a new file."
+    )

@@ -11,6 +11,10 @@ class AudioError(EarmarkError):
     """One recording could not be read. A batch lists it and goes on."""
 
 
+class EarmarkWarning(UserWarning):
+    """The job went on, but the user should know how. The command prints it as a note."""
+
+
 def some(items: Iterable[object], most: int = 5) -> str:
     """The first few items for a message, and how many more there are."""
     texts = [repr(str(item)) for item in items]

@@ -1,5 +1,7 @@
 """The training loop. It needs PyTorch, Lightning and NumPy, and no audio decoder."""
 
+import logging
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +40,6 @@ class Learner(lightning.LightningModule):
         logits, _ = self.network.from_mel(mel)
         loss = frame_loss(logits, batch.frame_targets, batch.known, self.settings.positive_weight)
         loss += self.settings.clip_loss_weight * clip_loss(logits, batch.clip_targets, batch.known)
-        self.log("loss", loss, prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> Any:
@@ -62,18 +63,30 @@ def _mask_bands(mel: Tensor, most: int) -> Tensor:
     return torch.where((first <= band) & (band < first + width), mel.mean((1, 2), True), mel)
 
 
-def fit(
-    network: Network, examples: Dataset[Example], settings: LoopSettings, **trainer_options: Any
-) -> None:
-    """Train `network` in place. `trainer_options` go to Lightning's Trainer."""
-    trainer = lightning.Trainer(
-        max_steps=settings.steps,
-        devices=1,
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        **trainer_options,
-    )
+class _Progress(lightning.Callback):
+    def on_train_batch_end(self, trainer: Any, learner: Any, outputs: Any, *_: Any) -> None:
+        step, steps = trainer.global_step, trainer.max_steps
+        if step % max(1, steps // 100) == 0:
+            logging.getLogger("earmark").info(
+                "Step %d of %d: loss %.4f", step, steps, outputs["loss"]
+            )
+
+
+def fit(network: Network, examples: Dataset[Example], settings: LoopSettings) -> None:
+    """Train `network` in place, on a GPU if there is one."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    trainer.fit(Learner(network, settings), DataLoader(examples, settings.batch, num_workers=settings.workers))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")  # Advice for Lightning's own users.
+        trainer = lightning.Trainer(
+            max_steps=settings.steps,
+            devices=1,
+            logger=False,
+            callbacks=[_Progress()],
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+        loader = DataLoader(examples, settings.batch, num_workers=settings.workers)
+        trainer.fit(Learner(network, settings), loader)
     network.to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]

@@ -1,0 +1,85 @@
+"""`earmark detect`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from earmark.cli import options, printing
+from earmark.errors import AudioError, EarmarkError, some
+
+if TYPE_CHECKING:
+    from earmark.scores import Scores
+
+FILES_MEASURED = 200  # For more files than this, the bar counts files and not seconds.
+
+
+def detect(
+    audio: Annotated[list[Path], Argument(help="Audio or video files, or folders of them.")],
+    model: Annotated[str, Option(help="builtin, or a model folder.")] = "builtin",
+    output: options.Output = None,
+    format: options.Format = None,
+    scores: Annotated[Path | None, Option(help="Also write frame scores into this folder.")] = None,
+    labels: Annotated[str | None, Option(help="Only these labels, with commas between.")] = None,
+    threshold: options.Threshold = None,
+    decoder: options.DecoderFile = None,
+    channel: Annotated[int | None, Option(min=1, help="One channel, from 1, not the mean.")] = None,
+    hop: Annotated[float | None, Option(help="Seconds from one window to the next.")] = None,
+    stitch: Annotated[Literal["mean", "max"] | None, Option(help="How windows combine.")] = None,
+    profile: Annotated[
+        Literal["offline", "live"], Option(help="Which of the model's windows and decoders to use.")
+    ] = "offline",
+    device: Annotated[str, Option(help="cpu, or a PyTorch device such as cuda.")] = "cpu",
+) -> None:
+    """Find the sounds in recordings."""
+    from earmark.api import load_model
+    from earmark.audio import AudioStream, stated_duration
+    from earmark.cli.output import event_output, refuse_same_folder
+    from earmark.formats.score_table import ScoreFolder
+    from earmark.names import find_recordings
+
+    if not any(path.exists() for path in audio):
+        raise EarmarkError(f"There is no file or folder {some(audio)}.")
+    refuse_same_folder(output, scores)
+    files = find_recordings(audio)
+    detector = load_model(model, device=device, profile=profile).using(
+        labels=labels, threshold=threshold, decoder=decoder, hop=hop, stitch=stitch
+    )
+    score_folder = ScoreFolder(scores, files) if scores else None
+    sizes = dict.fromkeys(files, 1.0)
+
+    def measure() -> float:
+        if len(files) <= FILES_MEASURED:
+            sizes.update({n: stated_duration(path) for n, path in files.items() if path.is_file()})
+        return sum(sizes.values())
+
+    failed, done = 0, 0.0
+    with (
+        event_output(output, format, files, [*files.values(), *filter(None, [decoder])]) as send,
+        printing.progress(measure) as show,
+    ):
+        for name, path in files.items():
+            parts = _shown(
+                detector.stream(AudioStream.from_file(path, channel)), show, done, sizes[name]
+            )
+            try:
+                parts = score_folder.saving(name, parts) if score_folder else parts
+                send(detector.decoder.decode_stream(parts, name))
+            except AudioError as error:
+                printing.note(f"Failed: {error}")
+                failed += 1
+            done += sizes[name]
+        if failed == len(files):  # An earlier result is worth more than an empty table.
+            raise Exit(1)
+    if failed:
+        printing.note(f"{failed} of {len(files)} recordings failed. The rest are done.")
+        raise Exit(1)
+
+
+def _shown(
+    parts: Iterable["Scores"], show: Callable[[float], None], before: float, size: float
+) -> Iterator["Scores"]:
+    for part in parts:
+        show(before + min(part.duration, size))
+        yield part

@@ -1,0 +1,166 @@
+"""`earmark evaluate` and `earmark compare`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from earmark.cli import options, printing
+from earmark.cli.printing import figure
+
+if TYPE_CHECKING:
+    from earmark.metrics.result import Metric, Result
+
+Plots = Annotated[Path | None, Option(help="Write plots as PNG files into this folder.")]
+
+_OPTIONS = {
+    "durations": options.Durations,
+    "metrics": Annotated[
+        str | None, Option(help="Such as psds1,event_f1. By default, what suits.")
+    ],
+    "protocol": Annotated[
+        str | None, Option(help="dcase2017-task2, -task3 or -task4, dcase2024, or realdesed.")
+    ],
+    "maestro": Annotated[Path | None, Option(help="MAESTRO's reference, for dcase2024.")],
+    "threshold": Annotated[float | None, Option(help="For F1 and error rates.")],
+    "labels": Annotated[str | None, Option(help="Score only these classes, with commas between.")],
+    "interval": Annotated[
+        Literal["bootstrap", "jackknife"] | None, Option(help="Give confidence intervals.")
+    ],
+    "resamples": Annotated[int | None, Option(help="Of the bootstrap.", show_default="1000")],
+    "unit": Annotated[
+        Literal["recording", "segment"] | None, Option(help="What the jackknife leaves out.")
+    ],
+    "level": Annotated[float | None, Option(help="Of the intervals.", show_default="0.95")],
+    "seed": Annotated[int | None, Option(help="Of the bootstrap.", show_default="0")],
+    "metadata": options.Metadata,
+    "by": Annotated[str | None, Option(help="Also give results by this metadata column.")],
+    "group": options.Group,
+    "label_column": options.LabelColumn,
+    "label_names": options.LabelNames,
+    "reviewed": options.Reviewed,
+    **options.TOLERANCES,
+}
+
+
+@options.passing_on(_OPTIONS)
+def evaluate(
+    reference: options.ReferencePath,
+    estimate: Annotated[
+        list[Path],
+        Argument(help="Frame scores, events, or a folder of operating points. Several are runs."),
+    ],
+    json: options.Json = False,
+    plots: Plots = None,
+    **settings: Any,
+) -> None:
+    """Score a system against a reference."""
+    from earmark.metrics import evaluation
+
+    result = evaluation.evaluate(reference, estimate, **options.given(settings))
+    printing.notes(result.notes)
+    if json:
+        printing.as_json(result.to_dict())
+    else:
+        _show_metrics(result)
+        _show_grid("label", _by_label(result))
+        _show_groups(settings["by"], result)
+    if plots:
+        _plot(plots, reference, {"estimate": estimate}, {"estimate": result}, settings)
+
+
+@options.passing_on(_OPTIONS)
+def compare(
+    reference: options.ReferencePath,
+    estimates: Annotated[
+        list[Path], Argument(help="Two or more systems. The first is the baseline.")
+    ],
+    json: options.Json = False,
+    plots: Plots = None,
+    **settings: Any,
+) -> None:
+    """Score systems on the same resamples, with an interval for each difference."""
+    from earmark.metrics import evaluation
+
+    result = evaluation.compare(reference, estimates, **options.given(settings))
+    printing.notes(result.notes)
+    if json:
+        printing.as_json(result.to_dict())
+    else:
+        first = next(iter(result.systems))
+        less = {f"{name} less {first}": own for name, own in result.differences.items()}
+        for index, (name, own) in enumerate((result.systems | less).items()):
+            if index:
+                printing.say()
+            printing.say(name)
+            _show_metrics(own)
+            _show_groups(settings["by"], own)
+    if plots:
+        named = dict(zip(result.systems, estimates, strict=True))
+        _plot(plots, reference, named, result.systems, settings)
+
+
+def _interval(metric: "Metric") -> str:
+    return "" if metric.low is None else f"{figure(metric.low)} to {figure(metric.high)}"
+
+
+def _show_metrics(result: "Result") -> None:
+    details = ("precision", "recall", "substitutions", "deletions", "insertions")
+    rows = [
+        (
+            name + " (cut short)" * metric.cut_short,
+            *(
+                figure(metric.value),
+                _interval(metric),
+                figure(metric.corrected),
+                figure(metric.deviation),
+            ),
+            *(figure(metric.details.get(key), 3) for key in details),
+        )
+        for name, metric in result.items()
+    ]
+    printing.table(["metric", "value", "interval", "corrected", "deviation", *details], rows)
+
+
+def _by_label(result: "Result") -> dict[str, dict[str, str]]:
+    """A pooled metric and its class mean have the same figures by class, so those come once."""
+    cells: dict[str, dict[str, str]] = {}
+    shown: list[dict[str, float]] = []
+    for name, metric in result.items():
+        if not (name.endswith("_macro") and metric.per_label in shown):
+            shown.append(metric.per_label)
+            for label, value in metric.per_label.items():
+                cells.setdefault(label, {})[name] = figure(value, 3)
+    return cells
+
+
+def _show_groups(column: str | None, result: "Result") -> None:
+    cells = {
+        group: {
+            n: figure(m.value) + f" ({_interval(m)})" * (m.low is not None) for n, m in own.items()
+        }
+        for group, own in result.groups.items()
+    }
+    _show_grid(column or "", cells)
+
+
+def _show_grid(corner: str, cells: Mapping[str, Mapping[str, str]]) -> None:
+    if cells:
+        names = list(dict.fromkeys(name for row in cells.values() for name in row))
+        printing.say()
+        rows = [(key, *(row.get(name, "") for name in names)) for key, row in cells.items()]
+        printing.table([corner, *names], rows)
+
+
+def _plot(
+    folder: Path,
+    reference: Path,
+    estimates: Mapping[str, Any],
+    results: Mapping[str, "Result"],
+    settings: dict[str, Any],
+) -> None:
+    from earmark.report.folder import write_plots
+
+    names = write_plots(folder, reference, estimates, results, options.given(settings))
+    printing.note(f"Wrote {len(names)} plots to {folder}.")

@@ -1,0 +1,75 @@
+"""Options that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+from earmark.metrics.tolerances import Tolerances
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Output = Annotated[
+    str | None,
+    Option("--output", "-o", help="A file, or a folder (end it with /) for one file a recording."),
+]
+Format = Annotated[
+    str | None,
+    Option(help="tsv, csv, json, audacity, raven or label-studio. By default, from the file name."),
+]
+Threshold = Annotated[
+    float | None,
+    Option(help="One threshold for all labels. 0 gives every event box with its confidence."),
+]
+DecoderFile = Annotated[Path | None, Option(help="A decoder file from `earmark tune`.")]
+ReferencePath = Annotated[Path, Argument(help="A label file, or a folder of them.")]
+Durations = Annotated[
+    Path | None, Option(help="A table of filename and duration, or the folder of audio.")
+]
+LabelColumn = Annotated[str | None, Option(help="The column or tier that holds the labels.")]
+LabelNames = Annotated[
+    Path | None, Option(help="A table that renames labels: an id and a name a line.")
+]
+Reviewed = Annotated[Path | None, Option(help="A label file of the spans that were reviewed.")]
+Metadata = Annotated[Path | None, Option(help="A table with a filename column.")]
+Group = Annotated[
+    str | None, Option(help="Keep recordings together that share a value in this metadata column.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+TOLERANCES = {
+    name: Annotated[
+        field.annotation | None,  # type: ignore[operator]
+        Option(
+            help=field.description,
+            show_default=False if field.default is None else str(field.default),
+            rich_help_panel="Tolerances",
+        ),
+    ]
+    for name, field in Tolerances.model_fields.items()
+}
+
+
+def passing_on(options: dict[str, Any]) -> Callable[[F], F]:
+    """Declare the options that a command only hands to the library, as its `**options`.
+
+    Those that the user leaves out arrive as None.
+    """
+
+    def declare(command: F) -> F:
+        *own, _ = inspect.signature(command).parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        more = [
+            inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in options.items()
+        ]
+        command.__signature__ = inspect.Signature([*own, *more])  # type: ignore[attr-defined]
+        command.__annotations__ |= options
+        return command
+
+    return declare
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

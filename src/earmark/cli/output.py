@@ -1,0 +1,68 @@
+"""Where a command's events go: a terminal, a pipe, one file, or a file a recording."""
+
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from earmark.cli import printing
+from earmark.errors import EarmarkError
+from earmark.events import Events
+from earmark.files import writing
+from earmark.formats.writing import EventFolder, choose_format
+from earmark.names import has_audio_suffix
+from earmark.times import format_seconds
+
+
+def is_folder(output: str) -> bool:
+    path = Path(output)
+    return output.endswith(("/", os.sep)) or path.is_dir() or not (path.suffix or path.exists())
+
+
+def refuse_same_folder(output: str | None, scores: Path | None) -> None:
+    if output and scores and is_folder(output) and Path(output).resolve() == scores.resolve():
+        raise EarmarkError("Events and scores would get the same file names. Give two folders.")
+
+
+@contextmanager
+def event_output(
+    output: str | None, format: str | None, recordings: Collection[str], inputs: Iterable[Path]
+) -> Iterator[Callable[[Events], None]]:
+    """Checks the destination at once, and gives a function to send events to."""
+    output = None if output == "-" else output
+    if output and is_folder(output):
+        yield EventFolder(Path(output), recordings, choose_format(format)).write
+        return
+    if not (output or format) and sys.stdout.isatty():
+        yield _show
+        return
+    path = Path(output) if output else None
+    if path and (has_audio_suffix(path.name) or path.resolve() in {p.resolve() for p in inputs}):
+        raise EarmarkError(
+            f"Writing to {path} would replace an input or a recording. Choose another name."
+        )
+    form = choose_format(format, path)
+    form.check(recordings)
+    parts: list[Events] = []
+    if not path:
+        yield parts.append
+        form.write(Events.concatenate(parts), sys.stdout)
+        return
+    with writing(path) as file:  # Opened first, so that a bad path fails before the work.
+        yield parts.append
+        form.write(Events.concatenate(parts), file)
+
+
+def _show(events: Events) -> None:
+    for recording, own in events.by_recording():
+        printing.say(recording if len(own) else f"{recording}: no events")
+        rows = [
+            (
+                f"  {e.label}",
+                *(format_seconds(round(t, 3)) for t in e[1:3]),
+                printing.figure(e.confidence, 2),
+            )
+            for e in own
+        ]
+        printing.table(["  label", "onset", "offset", "confidence"], rows)

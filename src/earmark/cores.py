@@ -1,0 +1,25 @@
+"""Running work on the processor's cores. NumPy, Numba and ONNX Runtime all release the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+MOST_THREADS = 8  # Beyond this, the one reader is the limit, and each thread costs memory.
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def in_threads(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """Like `map`, on several cores, and never far ahead of its reader."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[B]] = deque()
+        for item in items:
+            running.append(pool.submit(work, item))
+            if len(running) > threads + 1:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)

@@ -1,0 +1,155 @@
+"""A model: the one path from a stream of audio to scores and events."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from earmark.audio import AudioStream
+from earmark.cores import in_threads
+from earmark.decoding.decoder import Decoder
+from earmark.detection.manifest import GRAPH, MANIFEST, Manifest, ProfileName, decoder_file
+from earmark.detection.runtime import OnnxRuntime, Runtime
+from earmark.detection.windows import stitch, windows
+from earmark.errors import EarmarkError
+from earmark.events import Events
+from earmark.names import find_recordings, pick_labels
+from earmark.scores import Scores
+from earmark.times import SECOND
+
+BUILTIN = Path(__file__).parent.parent / "builtin"
+
+PathLike = str | os.PathLike[str]
+Audio = PathLike | Sequence[PathLike] | ArrayLike | AudioStream
+
+
+def model_folder(model: PathLike) -> Path:
+    folder = BUILTIN if model == "builtin" else Path(model)
+    if not (folder / MANIFEST).is_file():
+        raise EarmarkError(
+            f"There is no model {str(model)!r}. Give 'builtin', or a folder that holds {MANIFEST}."
+        )
+    return folder
+
+
+class Model:
+    def __init__(
+        self,
+        manifest: Manifest,
+        runtime: Runtime,
+        decoder: Decoder,
+        profile: ProfileName = "offline",
+    ) -> None:
+        self.manifest = manifest
+        self.runtime = runtime
+        self.decoder = decoder
+        self.profile = manifest.offline if profile == "offline" else manifest.live
+        self.labels = manifest.labels
+
+    @classmethod
+    def load(
+        cls, model: PathLike, profile: ProfileName = "offline", runtime: Runtime | None = None
+    ) -> "Model":
+        folder = model_folder(model)
+        manifest = Manifest.load(folder / MANIFEST)
+        decoder = Decoder.load(folder / decoder_file(profile))
+        return cls(manifest, runtime or OnnxRuntime(folder / GRAPH), decoder, profile)
+
+    def using(
+        self,
+        *,
+        labels: Sequence[str] | None = None,
+        threshold: float | None = None,
+        decoder: Decoder | PathLike | None = None,
+        hop: float | None = None,
+        stitch: Literal["mean", "max"] | None = None,
+    ) -> "Model":
+        """The same network with other settings. Those left out stay as they are."""
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise EarmarkError(f"The threshold is {threshold}. Give a value from 0 to 1.")
+        model = copy.copy(self)
+        model.profile = self.profile.changed(hop=hop, stitch=stitch)
+        if decoder is not None:
+            model.decoder = decoder if isinstance(decoder, Decoder) else Decoder.load(Path(decoder))
+        model.decoder = model.decoder.with_threshold(threshold)
+        if labels is not None:
+            model.labels = pick_labels(labels, self.manifest.labels)
+        return model
+
+    def score(
+        self, audio: Audio, sample_rate: int | None = None, *, channel: int | None = None
+    ) -> Scores:
+        """The probabilities of one recording, before decoding."""
+        streams = list(_streams(audio, sample_rate, channel).values())
+        if len(streams) != 1:
+            raise EarmarkError(f"`score` takes one recording, not {len(streams)}.")
+        return Scores.concatenate(list(self.stream(streams[0])))
+
+    def detect(
+        self, audio: Audio, sample_rate: int | None = None, *, channel: int | None = None
+    ) -> Events:
+        """The events in a file, a folder, a list of either, or an array of samples."""
+        streams = _streams(audio, sample_rate, channel).items()
+        return Events.concatenate(
+            [self.decoder.decode_stream(self.stream(stream), name) for name, stream in streams]
+        )
+
+    def stream(self, audio: AudioStream) -> Iterator[Scores]:
+        """Consecutive stretches of a recording's scores, the last of which ends with it."""
+        manifest = self.manifest
+        rate, frame = manifest.sample_rate, manifest.frame_samples
+        length = round(self.profile.window * rate)
+        frames = max(1, length // frame)
+        if manifest.variable_length:
+            length = frames * frame
+        # Windows start on a frame, or else their frames could not be laid over each other.
+        hop = min(frames, max(1, round(self.profile.hop * rate / frame)))
+        blocks = audio.resampled(rate)
+        cut = windows(blocks, length, hop * frame, frame if manifest.variable_length else None)
+        logits = in_threads(self._logits, cut)
+        stitched = stitch(logits, frames, hop, self.profile.stitch, self.profile.floor)
+
+        first, part = 0, next(stitched)
+        while True:
+            following = next(stitched, None)
+            samples = np.arange(first, first + len(part) + 1) * frame + manifest.first_frame_offset
+            edges = np.rint(samples * SECOND / rate)
+            edges[0] *= bool(first)
+            end = max(1, int(audio.seconds * SECOND))  # Of what was read: at the last part, of all.
+            count = int(np.searchsorted(edges[:-1], end))
+            edges = np.append(edges[:count], end if following is None else min(edges[count], end))
+            if count:
+                values = 1 / (1 + np.exp(-part[:count].clip(-80, 80)))
+                yield Scores(values.astype(np.float32), self.labels, edges=edges / SECOND)
+            if following is None:
+                return
+            first, part = first + len(part), following
+
+    def _logits(self, window: np.ndarray) -> np.ndarray:
+        logits = self.runtime(window[None])[0]
+        labels = self.manifest.labels
+        if logits.shape[1] != len(labels):
+            raise EarmarkError(
+                f"The network has {logits.shape[1]} outputs, but {MANIFEST} lists "
+                f"{len(labels)} labels."
+            )
+        columns = slice(None) if self.labels is labels else list(map(labels.index, self.labels))
+        return logits[: max(1, len(window) // self.manifest.frame_samples), columns]
+
+
+def _streams(audio: Audio, sample_rate: int | None, channel: int | None) -> dict[str, AudioStream]:
+    if isinstance(audio, AudioStream):
+        return {audio.name: audio}
+    given = audio if isinstance(audio, list | tuple) else [audio]
+    if all(isinstance(item, str | os.PathLike) for item in given):
+        if sample_rate is not None:
+            raise EarmarkError("A file states its own sample rate. Leave `sample_rate` out.")
+        files = find_recordings(given)  # type: ignore[arg-type]
+        return {name: AudioStream.from_file(path, channel) for name, path in files.items()}
+    if sample_rate is None:
+        raise EarmarkError("An array of samples needs its `sample_rate`.")
+    return {"audio": AudioStream.from_array(audio, sample_rate, channel)}  # type: ignore[arg-type]

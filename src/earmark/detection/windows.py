@@ -1,0 +1,65 @@
+"""Long audio through a network that sees one window at a time (RealDESED's method).
+
+Everything here counts samples and frames, and holds about one window in memory.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import numpy as np
+
+_LEAST_WEIGHT = (
+    1e-6  # With a floor of 0, a frame that one window alone covers still needs a weight.
+)
+
+
+def windows(
+    blocks: Iterable[np.ndarray], length: int, hop: int, frame: int | None
+) -> Iterator[np.ndarray]:
+    """Windows of `length` samples that start every `hop` samples.
+
+    For a network of fixed length, `frame` is None: a window starts at every hop before the end,
+    and is padded with zeros. For one that takes any whole number of frames, the first window to
+    reach the end is the last, and is only filled up to a whole frame.
+    """
+    parts: list[np.ndarray] = []
+    count = 0
+    for block in blocks:
+        parts.append(block)
+        count += len(block)
+        if count > length:
+            held = np.concatenate(parts)
+            while len(held) > length:
+                yield held[:length]
+                held = held[hop:]
+            parts, count = [held], len(held)
+    held = np.concatenate(parts)
+    if frame:
+        yield np.pad(held, (0, -count % frame), "edge")  # Zeros would click after an offset.
+    else:
+        yield from (np.pad(held[i:], (0, length - count + i)) for i in range(0, count, hop))
+
+
+def stitch(
+    logits: Iterable[np.ndarray], length: int, hop: int, mode: Literal["mean", "max"], floor: float
+) -> Iterator[np.ndarray]:
+    """Consecutive frames of logits, from windows of `length` frames that start every `hop`.
+
+    The mean weighs each window by a triangle that falls to `floor` at its ends.
+    """
+    triangle = 1 - np.abs(np.linspace(-1, 1, length))
+    weights = np.maximum(floor + (1 - floor) * triangle, _LEAST_WEIGHT)[:, None]
+    total, weight = np.zeros((0, 0)), np.zeros((0, 1))
+    for window in logits:
+        if len(total):
+            yield total[:hop] / weight[:hop]
+        total_before, weight_before = total[hop:], weight[hop:]
+        overlap = len(total_before)
+        weight = weights[: len(window)].copy() if mode == "mean" else np.ones((len(window), 1))
+        total = window * weight
+        if overlap and mode == "mean":
+            total[:overlap] += total_before
+            weight[:overlap] += weight_before
+        elif overlap:
+            total[:overlap] = np.maximum(total[:overlap], total_before)
+    yield total / weight

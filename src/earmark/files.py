@@ -1,0 +1,75 @@
+"""Writing files so that a reader never sees half of one, and a user's work is never replaced."""
+
+import hashlib
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from earmark.errors import EarmarkError, some
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write a file or a folder at. It takes the place of `path` if all goes well."""
+    if path.exists() and not (path.is_file() or path.is_dir()):  # A pipe or a device.
+        yield path
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(6)}.part")
+    try:
+        yield draft
+        if path.is_file():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def _open_text(path: Path) -> TextIO:
+    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[TextIO]:
+    with replacing(path) as draft, _open_text(draft) as file:
+        yield file
+
+
+class OutputFolder:
+    """A folder of files, one a recording, whose names the user did not choose.
+
+    People keep their own labels beside their audio under just such names, and correct ours. So a
+    hidden journal lists the checksum of all that Earmark wrote, and only that is ever replaced.
+    """
+
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise EarmarkError(f"{folder} is a file, but a folder is needed.")
+        self.folder = folder
+        self._journal = folder / ".earmark-outputs"
+        ours = set(self._journal.read_text().split()) if self._journal.exists() else set()
+        paths = (folder / name for name in names)
+        if foreign := [path for path in paths if path.exists() and _checksum(path) not in ours]:
+            raise EarmarkError(
+                f"This would replace {some(foreign)}, which Earmark did not write or which was "
+                "edited since. Choose another folder, or move the files away."
+            )
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[TextIO]:
+        with replacing(self.folder / name) as draft:
+            with _open_text(draft) as file:
+                yield file
+            with self._journal.open("a") as journal:
+                journal.write(f"{_checksum(draft)}\n")
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]

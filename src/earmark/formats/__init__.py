@@ -1,0 +1,1 @@
+"""Label and score files, one module a format."""

@@ -1,0 +1,146 @@
+"""Frame scores as DCASE and `sed_scores_eval` keep them: one TSV a recording."""
+
+import csv
+import os
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from earmark.errors import EarmarkError
+from earmark.files import OutputFolder
+from earmark.formats import columns
+from earmark.formats.text import number, read_text, split_rows
+from earmark.names import files_under, output_stems
+from earmark.scores import LazyScores, Scores
+from earmark.times import format_seconds
+
+SCORE_SUFFIXES = (".tsv", ".csv")
+_ROWS_AT_A_TIME = 4096
+
+
+def score_files(path: Path) -> dict[str, Path]:
+    if not path.is_dir():
+        return {path.stem: path}
+    files: dict[str, Path] = {}
+    for name, file in files_under(path, SCORE_SUFFIXES):
+        if (first := files.setdefault(name[:-4], file)) != file:
+            raise EarmarkError(f"{first} and {file} are scores of one recording. Remove one.")
+    return files
+
+
+def open_scores(path: str | os.PathLike[str]) -> LazyScores:
+    """Like `read_scores`, but each file is read when it is asked for, and not kept."""
+    files = score_files(Path(path))
+    if not files:
+        raise EarmarkError(f"{path} holds no score files (.tsv or .csv).")
+    return LazyScores({name: partial(_read, file) for name, file in files.items()})
+
+
+def read_scores(path: str | os.PathLike[str]) -> dict[str, Scores]:
+    """The scores in a folder or in one file, by recording: the file's path without `.tsv`."""
+    return dict(open_scores(path))
+
+
+def is_score_file(path: Path) -> bool:
+    """Whether a table has onset, offset and then nothing but columns of scores."""
+    if path.suffix.lower() not in SCORE_SUFFIXES or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(1 << 16)
+    plain = head.startswith(b"onset\toffset\t")
+    text = head.decode(errors="replace") if plain else read_text(path)[: 1 << 16]
+    rows, _ = split_rows(text[: text.rfind("\n") + 1] or text, columns.fit)
+    at = columns.header_row(rows)
+    if at is None or (first := columns.first_score_column(rows[at][1])) is None:
+        return False
+    cells = [cell for _, row in rows[at + 1 : at + 4] for cell in row[first:]]
+    return all(number(cell) is not None for cell in cells)
+
+
+def _read(path: Path) -> Scores:
+    try:
+        labels, table = _read_plain(path)
+    except (ValueError, OSError):
+        labels, table = _read_any(path)
+    try:
+        return Scores.from_frames(table, labels)
+    except EarmarkError as error:
+        raise EarmarkError(f"{path}: {error}") from None
+
+
+def _read_plain(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
+    """The exact layout that programs write, straight from the disk in NumPy's C parser."""
+    with path.open("rb") as file:
+        labels = _labels(file.readline())
+        if not file.peek(1).strip():
+            raise ValueError
+        table = np.loadtxt(file, delimiter="\t", comments=None, ndmin=2)
+    if table.shape[1] != 2 + len(labels):
+        raise ValueError
+    return labels, table
+
+
+@lru_cache(maxsize=1)
+def _labels(line: bytes) -> tuple[str, ...]:
+    cells = [cell.strip() for cell in line.decode().split("\t")]
+    if cells[:2] != ["onset", "offset"] or b'"' in line or not all(cells):
+        raise ValueError
+    return tuple(cells[2:])
+
+
+def _read_any(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
+    rows, _ = split_rows(read_text(path), columns.fit)
+    at = columns.header_row(rows)
+    if at is None or (first := columns.first_score_column(rows[at][1])) is None:
+        raise EarmarkError(f"{path} needs the header onset, offset, and then each label.")
+    header = rows[at][1]
+    while not header[-1]:
+        header.pop()
+    table = np.empty((len(rows) - at - 1, len(header) - first + 2))
+    for frame, (line, cells) in enumerate(rows[at + 1 :]):
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            raise EarmarkError(
+                f"{path}, line {line}: has {len(cells)} cells, but the header has {len(header)}."
+            )
+        for column in range(first - 2, len(header)):
+            value = number(cells[column])
+            if value is None or value != value:
+                raise EarmarkError(
+                    f"{path}, line {line}: {header[column]} is {cells[column]!r:.60}. "
+                    "Write a number."
+                )
+            table[frame, column - first + 2] = value
+    table[:, :2] *= [columns.unit(name) for name in header[first - 2 : first]]
+    return tuple(header[first:]), table
+
+
+class ScoreFolder:
+    def __init__(self, folder: Path, recordings: Iterable[str]) -> None:
+        self._names = {name: f"{stem}.tsv" for name, stem in output_stems(recordings).items()}
+        self._folder = OutputFolder(folder, self._names.values())
+
+    def saving(self, recording: str, parts: Iterable[Scores]) -> Iterator[Scores]:
+        """Pass a stream of scores on while writing it. The file appears when the stream ends."""
+        with self._folder.writing(self._names[recording]) as file:
+            for index, part in enumerate(parts):
+                if not index:
+                    writer = csv.writer(file, delimiter="\t", lineterminator="\n")
+                    writer.writerow(["onset", "offset", *part.labels])
+                _write_frames(part, file)
+                yield part
+
+    def write(self, recording: str, scores: Scores) -> None:
+        for _ in self.saving(recording, [scores]):
+            pass
+
+
+def _write_frames(scores: Scores, file: TextIO) -> None:
+    digits = 7 if scores.values.dtype == np.float32 else 12
+    line = "%s\t%s" + f"\t%.{digits}g" * len(scores.labels) + "\n"
+    times = list(map(format_seconds, scores.edges.tolist()))
+    for first in range(0, len(scores), _ROWS_AT_A_TIME):
+        rows = enumerate(scores.values[first : first + _ROWS_AT_A_TIME].tolist(), first)
+        file.writelines(line % (times[i], times[i + 1], *row) for i, row in rows)

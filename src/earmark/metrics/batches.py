@@ -1,0 +1,96 @@
+"""A system's output for some recordings, in the forms that the criteria ask for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from earmark.metrics.forests import LOWEST, Forest, as_they_are, grow, with_overlaps_merged
+from earmark.metrics.reference import Reference, Spans
+from earmark.metrics.segments import Grid, frame_peaks
+
+BATCH_VALUES = 1 << 18  # Few enough for a batch's trees to stay in the processor's cache.
+
+
+@dataclass
+class EventBatch:
+    units: np.ndarray
+    class_count: int
+    events: Spans
+    until: float = -np.inf  # An operating point's events vanish again at this level.
+
+    def forests(self, floors: np.ndarray | None = None, merge: bool = True) -> Iterator[Forest]:
+        yield with_overlaps_merged(self.events) if merge else as_they_are(self.events)
+
+    def segment_peaks(self, grid: Grid) -> np.ndarray:
+        return grid.paint(self.events)
+
+    def recording_peaks(self) -> np.ndarray:
+        peaks = np.full((len(self.units), self.class_count), -np.inf)
+        unit, column = np.divmod(self.events.lane, self.class_count)
+        np.maximum.at(peaks, (np.searchsorted(self.units, unit), column), self.events.level)
+        return peaks
+
+    def detections(self, threshold: float) -> Spans:
+        events = self.events.take(self.events.level > threshold)
+        return events._replace(level=np.ones(len(events.lane)))
+
+
+@dataclass
+class FrameBatch:
+    """The frames of recordings end to end, laid out as `forests.grow` describes."""
+
+    units: np.ndarray
+    classes: np.ndarray  # Of the columns of `values`.
+    class_count: int  # In the reference.
+    values: np.ndarray
+    first: np.ndarray
+    times: np.ndarray
+    until: float = -np.inf
+
+    def forests(self, floors: np.ndarray | None = None, merge: bool = True) -> Iterator[Forest]:
+        """The trees, without scores under their class's floor. Frames never overlap."""
+        floors = np.full(self.class_count, LOWEST) if floors is None else floors
+        return self._grow(floors, np.inf)
+
+    def segment_peaks(self, grid: Grid) -> np.ndarray:
+        return self._peaks(grid.first, grid.length)
+
+    def recording_peaks(self) -> np.ndarray:
+        return self._peaks(np.arange(len(self.units) + 1), 2**62)
+
+    def detections(self, threshold: float) -> Spans:
+        least = float(np.nextafter(threshold, np.inf))
+        parts = [f.spans() for f in self._grow(np.full(self.class_count, least), least)]
+        events = Spans(*map(np.concatenate, zip(*parts, strict=True))).sorted()
+        return events._replace(level=np.ones(len(events.lane)))
+
+    def _grow(self, floors: np.ndarray, ceiling: float) -> Iterator[Forest]:
+        step = max(1, 2 * BATCH_VALUES // max(1, len(self.values)))
+        lanes = self.units * self.class_count
+        for begin in range(0, len(self.classes), step):
+            columns = np.arange(begin, min(begin + step, len(self.classes)))
+            classes = self.classes[columns]
+            frames = self.values, self.first, self.times
+            yield grow(*frames, lanes, columns, classes, floors[classes], ceiling)
+
+    def _peaks(self, first_segment: np.ndarray, length: int) -> np.ndarray:
+        peaks = np.full((first_segment[-1], self.class_count), -np.inf)
+        own = frame_peaks(self.values, self.first, self.times, first_segment, length)
+        peaks[:, self.classes] = own
+        return peaks
+
+
+Batch = EventBatch | FrameBatch
+
+
+def event_batches(
+    events: Spans, reference: Reference, segment: int, until: float = -np.inf
+) -> Iterator[EventBatch]:
+    """All the recordings, in batches that have a bounded number of segments of length `segment`."""
+    classes = len(reference.labels)
+    cells = np.cumsum(reference.extents // segment + 1) * classes
+    cuts = np.flatnonzero(np.diff(cells // (8 * BATCH_VALUES))) + 1
+    for units in np.split(np.arange(len(cells)), cuts):
+        own = reference.within(events, units) if len(cuts) else events
+        yield EventBatch(units, classes, own, until)

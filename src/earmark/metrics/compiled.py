@@ -1,0 +1,32 @@
+"""Inner loops are compiled by Numba the first time, and loaded from its cache after that."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compiled(function: F) -> F:
+    return cast(F, numba.njit(cache=True, nogil=True)(function))
+
+
+@cache
+def _announce() -> None:
+    logging.getLogger("earmark").info("Compiling the metrics. This takes some seconds, once.")
+
+
+class _Announcer(event.Listener):
+    def on_start(self, compilation: Any) -> None:
+        if compilation.data["dispatcher"].py_func.__module__.startswith("earmark"):
+            _announce()
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())

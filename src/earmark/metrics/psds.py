@@ -1,0 +1,113 @@
+"""The polyphonic sound detection score: the area under a staircase of hits against false alarms."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from earmark.metrics.criteria import Intersections
+from earmark.metrics.figures import Curve, Figures
+from earmark.metrics.forests import LOWEST
+from earmark.metrics.reference import Reference
+from earmark.metrics.resampling import Weights, class_mean, ratio
+from earmark.metrics.tally import Tally
+from earmark.times import HOUR
+
+_STEPS_AT_A_TIME = 1 << 22
+
+
+@dataclass(frozen=True)
+class Psds:
+    criterion: Intersections
+    alpha_ct: float
+    alpha_st: float | None  # None is the mean of the classes' own scores.
+    max_rate: float  # False alarms an hour.
+    needs_events: bool = False  # Leave out the recordings that have no reference event.
+
+    def _weights(self, reference: Reference, weights: Weights) -> np.ndarray:
+        return weights.matrix * reference.tags.any(axis=1) if self.needs_events else weights.matrix
+
+    def floors(
+        self, reference: Reference, peaks: np.ndarray, samples: Iterable[Weights]
+    ) -> np.ndarray:
+        """For each class, a score under which every threshold is past the greatest rate.
+
+        A recording without the class has a false alarm at every threshold under its peak. That
+        bounds the rate from below, so dropping lower scores changes no figure.
+        """
+        floors = np.full(len(reference.labels), np.inf)
+        for sample in samples:
+            weights = self._weights(reference, sample)
+            allowed = self.max_rate * (weights @ (reference.durations / HOUR))
+            weights, allowed = weights[allowed > 0], allowed[allowed > 0, None]
+            for column in range(len(floors)):
+                without = np.flatnonzero(~reference.tags[:, column])
+                order = without[np.argsort(-peaks[without, column])]
+                sure = np.cumsum(weights.take(order, axis=1), axis=1, dtype=np.int32)
+                needed = (sure <= allowed.astype(np.int64)).sum(axis=1).max(initial=0)
+                floor = peaks[order[needed], column] if needed < len(order) else LOWEST
+                floors[column] = max(LOWEST, min(floors[column], floor))
+        return floors
+
+    def staircases(self, tally: Tally, reference: Reference, weights: Weights) -> list[np.ndarray]:
+        """For each class and row, the share of the greatest rate at which each hit is gained.
+
+        A hit that is never gained has 1, and one past the class's references has NaN.
+        """
+        matrix = self._weights(reference, weights)
+        events, counted = reference.merged, Weights(matrix)
+        present = counted.sums(self.criterion.positives(reference))
+        hours = counted.sums(reference.per_lane(events.lane, events.offset - events.onset)) / HOUR
+        others = np.maximum((present > 0).sum(axis=1, keepdims=True) - 1, 1)
+        prices = [ratio(np.ones(1), counted.sums(reference.durations / HOUR))]
+        prices.append(ratio(self.alpha_ct / others, hours))
+        costs = np.nan_to_num(np.column_stack(prices)) / self.max_rate
+        steps = []
+        for column, total in enumerate(present.T):
+            least = tally.sweep(column).least_cost(matrix, costs, int(total.max()))[:, 1:]
+            beyond = np.arange(least.shape[1]) >= total[:, None]
+            steps.append(np.where(beyond, np.nan, least.clip(0, 1)))
+        return steps
+
+    def figures(self, tally: Tally, reference: Reference, weights: Weights) -> Figures:
+        size = max(1, _STEPS_AT_A_TIME // max(1, len(reference.merged.lane)))
+        chunks = (weights.matrix[i : i + size] for i in range(0, len(weights.matrix), size))
+        parts = [self.area(self.staircases(tally, reference, Weights(rows))) for rows in chunks]
+        overall = np.concatenate([part.overall for part in parts])
+        per_label = np.concatenate([part.per_label for part in parts])
+        return Figures(overall, per_label, curves=parts[0].curves)
+
+    def area(self, steps: Sequence[np.ndarray]) -> Figures:
+        """The score is the area under the classes' mean, less `alpha_st` standard deviations."""
+        present = np.column_stack([np.isfinite(s).sum(axis=1) for s in steps])
+        steps = [np.fmin(s, 1) for s in steps]
+        per_label = ratio(np.column_stack([(1 - s).sum(axis=1) for s in steps]), present)
+        steps = [s[:, : (s < 1).sum(axis=1).max()] for s in steps]  # The rest add no area.
+        curves: dict[int | None, Curve] = {
+            c: self._curve(s[0], np.arange(1, s.shape[1] + 1) / present[0, c])
+            for c, s in enumerate(steps)
+            if present[0, c]
+        }
+        # Walk all classes' steps in order, keeping the sums of their heights and of the squares.
+        rows = len(present) if self.alpha_st else 1
+        rate = np.hstack([s[:rows] for s in steps])
+        order = np.argsort(rate, axis=1)
+        rate = np.take_along_axis(rate, order, axis=1)
+        column = np.repeat(np.arange(len(steps)), [s.shape[1] for s in steps])[order]
+        rise = np.take_along_axis(1 / np.maximum(present[:rows], 1), column, axis=1)
+        odd = np.concatenate([2 * np.arange(s.shape[1]) + 1 for s in steps])[order]
+        classes = np.maximum((present[:rows] > 0).sum(axis=1, keepdims=True), 1)
+        mean = np.cumsum(rise, axis=1) / classes
+        variance = np.cumsum(odd * rise * rise, axis=1) / classes - mean * mean
+        deviation = np.sqrt(np.where(variance > 1e-13, variance, 0))
+        height = np.maximum(mean - (self.alpha_st or 0) * deviation, 0)
+        curves[None] = self._curve(rate[0], height[0])
+        overall = class_mean(per_label)
+        if self.alpha_st:
+            overall = (height * np.diff(rate, axis=1, append=1)).sum(axis=1) + 0 * overall
+        return Figures(overall, per_label, curves=curves)
+
+    def _curve(self, rate: np.ndarray, height: np.ndarray) -> Curve:
+        last = (np.diff(rate, append=1) > 0) & (rate < 1)  # Of the steps at each rate.
+        rate, height = np.append(0, rate[last]), np.append(0, height[last])
+        return np.append(rate, 1) * self.max_rate, np.append(height, height[-1])

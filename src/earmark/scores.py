@@ -1,0 +1,127 @@
+"""Scores: how likely each label is in each frame of one recording."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from earmark.errors import EarmarkError
+from earmark.times import LONGEST_SECONDS, SECOND
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Scores:
+    """`values` is frames by labels. Frame i lasts from `edges[i]` to `edges[i + 1]` seconds.
+
+    Give `hop` for frames of that many seconds from time zero, or else `edges`.
+    """
+
+    def __init__(
+        self,
+        values: ArrayLike,
+        labels: Sequence[str],
+        *,
+        hop: float | None = None,
+        edges: ArrayLike | None = None,
+    ) -> None:
+        self.values = np.asarray(values)
+        if self.values.dtype != np.float32:
+            self.values = self.values.astype(np.float64, copy=False)
+        self.labels = tuple(map(str, labels))
+        if self.values.ndim != 2 or self.values.shape[1] != len(self.labels):
+            raise EarmarkError(
+                f"Scores must be frames by {len(self.labels)} labels, not {self.values.shape}."
+            )
+        if len(set(self.labels)) < len(self.labels):
+            twice = next(label for label in self.labels if self.labels.count(label) > 1)
+            raise EarmarkError(f"The label {twice!r} has two columns of scores. Remove one.")
+        if (hop is None) == (edges is None):
+            raise EarmarkError("Give the scores' timing as either `hop` or `edges`.")
+        if hop is not None:
+            edges = np.arange(len(self) + 1) * hop
+        self.edges = np.rint(np.asarray(edges, np.float64) * SECOND) / SECOND
+        if self.edges.shape != (len(self) + 1,):
+            raise EarmarkError(f"{len(self)} frames need {len(self) + 1} edges.")
+        rising = (self.edges[1:] > self.edges[:-1]).all()
+        if not (rising and self.edges[0] >= 0 and self.edges[-1] <= LONGEST_SECONDS):
+            raise EarmarkError("The frames' times must be seconds that rise from 0 or later.")
+        if np.isnan(self.values).any():
+            frame, column = np.argwhere(np.isnan(self.values))[0]
+            raise EarmarkError(
+                f"The score of {self.labels[column]!r} at {self.edges[frame]} s is NaN. "
+                "Give a number, or -inf for a sound that is never detected."
+            )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Scores"]) -> "Scores":
+        """Join consecutive stretches of one recording."""
+        edges = np.concatenate([parts[0].edges[:1], *(part.edges[1:] for part in parts)])
+        return cls(np.concatenate([part.values for part in parts]), parts[0].labels, edges=edges)
+
+    @classmethod
+    def from_frames(cls, table: np.ndarray, labels: Sequence[str]) -> "Scores":
+        """From rows of onset, offset and a score for each label."""
+        for frame in np.flatnonzero(np.abs(table[1:, 0] - table[:-1, 1]) > 1e-3)[:1]:
+            raise EarmarkError(
+                f"A frame ends at {table[frame, 1]} s, but the next begins at "
+                f"{table[frame + 1, 0]} s. Frames must follow on without gap or overlap."
+            )
+        end = table[-1, 1] if len(table) else 0.0
+        edges = np.append(table[:, 0], end)
+        # Tools that clip times to the recording's length leave frames of no length at its end.
+        count = len(table)
+        while count and edges[count - 1] == end:
+            count -= 1
+        return cls(table[:count, 2:], labels, edges=edges[: count + 1])
+
+    @property
+    def duration(self) -> float:
+        return float(self.edges[-1])
+
+    def select(self, labels: Sequence[str]) -> "Scores":
+        columns = [self.labels.index(label) for label in labels]
+        return Scores(self.values[:, columns], labels, edges=self.edges)
+
+    def __getitem__(self, label: str) -> np.ndarray:
+        return self.values[:, self.labels.index(label)]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __repr__(self) -> str:
+        return f"Scores: {len(self)} frames, {len(self.labels)} labels, {self.duration:g} s"
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The layout of DCASE and `sed_scores_eval`: onset, offset, then a column a label."""
+        import pandas
+
+        table = np.column_stack([self.edges[:-1], self.edges[1:], self.values])
+        return pandas.DataFrame(table, columns=["onset", "offset", *self.labels])
+
+    @classmethod
+    def from_pandas(cls, frame: "pandas.DataFrame") -> "Scores":
+        if list(frame.columns[:2]) != ["onset", "offset"]:
+            raise EarmarkError("A frame of scores must begin with the columns onset and offset.")
+        return cls.from_frames(frame.to_numpy(float), list(frame.columns[2:]))
+
+
+class LazyScores(Mapping[str, Scores]):
+    """Scores by recording, made or read each time they are asked for."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], Scores]]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, recording: str) -> Scores:
+        return self._makers[recording]()
+
+    def __contains__(self, recording: object) -> bool:
+        return recording in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)

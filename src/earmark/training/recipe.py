@@ -1,0 +1,35 @@
+"""A recipe: everything about a training run except its data, seed and output."""
+
+from pydantic import Field
+
+from earmark.detection.manifest import Profile
+from earmark.networks.network import NetworkSettings
+from earmark.settings import Settings
+from earmark.synthesis.scenes import SceneSettings
+from earmark.training.loop import LoopSettings
+
+
+class DataSettings(Settings):
+    """Folders are relative to the data folder."""
+
+    bank: str = "bank"  # A subfolder of clips for each label.
+    backgrounds: str | None = None
+    held_out_share: float = Field(0.1, gt=0, lt=1)
+
+
+class ValidationSettings(Settings):
+    count: int = Field(300, ge=3)
+    scenes: SceneSettings = SceneSettings(seconds=20.0)
+    metric: str = "psds1_macro"
+
+
+class Recipe(Settings):
+    data: DataSettings = DataSettings()
+    scenes: SceneSettings = SceneSettings()
+    network: NetworkSettings = NetworkSettings()
+    loop: LoopSettings = LoopSettings()
+    validation: ValidationSettings = ValidationSettings()
+    # The network sees 3 s each way, so long windows need to overlap only a little. A floor of 0
+    # fades from one to the next.
+    offline: Profile = Profile(window=40, hop=36, floor=0)
+    live: Profile = Profile(window=4, hop=1, floor=0)
