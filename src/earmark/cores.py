@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
 from typing import TypeVar
 
 MOST_THREADS = 8  # Beyond this, the one reader is the limit, and each thread costs memory.
@@ -14,11 +15,16 @@ B = TypeVar("B")
 
 def in_threads(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """Like `map`, on several cores, and never far ahead of its reader."""
+    items = iter(items)
+    first = list(islice(items, 2))
+    if len(first) < 2:
+        yield from map(work, first)
+        return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(cores or 1, MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[B]] = deque()
-        for item in items:
+        for item in chain(first, items):
             running.append(pool.submit(work, item))
             if len(running) > threads + 1:
                 yield running.popleft().result()

@@ -121,6 +121,8 @@ def match_recordings(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, st
         lambda name: folded(_YOUTUBE_MARK.sub("", without_audio_suffix("/".join(_parts(name))))),
     ]
     for form, by_ending in [*((form, False) for form in forms), (forms[-1], True)]:
+        if not (left and right):
+            break
         links = _links(left, right, form, by_ending)
         uses = Counter(other for others in links.values() for other in others)
         for name, others in links.items():
@@ -135,20 +137,23 @@ def match_recordings(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, st
 def _links(
     left: list[str], right: list[str], form: Callable[[str], str], by_ending: bool
 ) -> dict[str, set[str]]:
-    def endings(path: str) -> list[str]:
-        parts = path.split("/")
-        return ["/".join(parts[i:]) for i in range(len(parts))] if by_ending else [path]
-
-    whole, ending = defaultdict(list), defaultdict(list)
+    """Up to a few candidates for each name: two already show that it is ambiguous."""
+    whole, within = defaultdict(list), defaultdict(list)
     for other in right:
-        whole[form(other)].append(other)
-        for end in endings(form(other)):
-            ending[end].append(other)
-    # Two candidates already show that a name is ambiguous.
-    return {
-        name: {*ending[form(name)][:2], *(o for e in endings(form(name)) for o in whole[e][:2])}
-        for name in left
-    }
+        whole[key := form(other)].append(other)
+        for ending in _endings(key) if by_ending else ():
+            within[ending].append(other)
+    links = {}
+    for name in left:
+        links[name] = set(whole[key := form(name)][:2])
+        if by_ending:
+            links[name].update(within[key][:2], *(whole[ending][:2] for ending in _endings(key)))
+    return links
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[i:]) for i in range(1, len(parts))]
 
 
 def match_labels(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:

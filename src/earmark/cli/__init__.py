@@ -1,5 +1,7 @@
 """The `earmark` command: parse, call, print. Each command imports its libraries when it runs."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -45,6 +47,9 @@ class _Notes(logging.Handler):
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 1 when some input failed, and 2 when the call was wrong."""
+    # Libraries make many objects and little garbage. Searching it took a fifth of a short run.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     log = logging.getLogger("earmark")
     log.handlers, log.propagate = [_Notes()], False
     log.setLevel(logging.INFO)

@@ -66,7 +66,7 @@ def bridged(pieces: Pieces, absolute: float, relative: float, final: bool = True
     """
     if len(pieces.lane) < 3:
         return pieces
-    peak, dip = np.maximum(pieces.high[:-2], pieces.high[2:]), pieces.low[1:-1]
+    peak, dip = np.maximum(pieces.extreme[:-2], pieces.extreme[2:]), np.abs(pieces.extreme[1:-1])
     bridge = np.zeros(len(pieces.lane), bool)
     bridge[1:-1] = (
         ~pieces.on[1:-1]
@@ -78,7 +78,7 @@ def bridged(pieces: Pieces, absolute: float, relative: float, final: bool = True
         bridge &= ~pieces.among_last(2)
     begins = changes(pieces.lane, pieces.on | bridge)
     # The next gap is judged against the box's last candidate, not against all of it.
-    return pieces.joined(begins)._replace(high=pieces.high[np.append(begins[1:], True)])
+    return pieces.joined(begins, extreme_of_last=True)
 
 
 class BoxDecoder:

@@ -47,7 +47,7 @@ class Rule(Settings):
         if threshold != 0:
             return self.changed(threshold=threshold)
         boxes = self if self.method == "boxes" else Rule()
-        return boxes.changed(threshold=0, max_gap=0, min_length=0)
+        return boxes.changed(threshold=-1, max_gap=0, min_length=0)  # Those that score 0 too.
 
 
 class Decoder(Settings):
@@ -169,6 +169,6 @@ def _tidied(events: Pieces, rules: Sequence[Rule]) -> Pieces:
     begins = changes(events.lane)
     begins[1:] |= events.onset[1:] - events.offset[:-1] > max_gap[events.lane[1:]]
     if not begins.all():
-        events = events._replace(high=events.confidence).joined(begins)
-        events = events._replace(area=events.high * (events.offset - events.onset))
+        events = events._replace(extreme=events.confidence).joined(begins)
+        events = events._replace(area=events.extreme * (events.offset - events.onset))
     return events.take(events.offset - events.onset >= min_length[events.lane])

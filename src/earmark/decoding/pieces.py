@@ -18,14 +18,13 @@ class Pieces(NamedTuple):
     offset: np.ndarray
     on: np.ndarray  # Part of an event, or a gap between events.
     area: np.ndarray  # The score, summed over every microsecond.
-    high: np.ndarray
-    low: np.ndarray
+    extreme: np.ndarray  # The highest score, or for a gap, minus the lowest.
 
     def take(self, rows: Any) -> "Pieces":
         rows = np.flatnonzero(rows) if getattr(rows, "dtype", None) == np.bool_ else rows
         return Pieces(*(column[rows] for column in self))
 
-    def joined(self, begins: np.ndarray) -> "Pieces":
+    def joined(self, begins: np.ndarray, extreme_of_last: bool = False) -> "Pieces":
         """One piece for each run of rows. `begins` marks the first row of each."""
         if begins.all():
             return self
@@ -37,8 +36,7 @@ class Pieces(NamedTuple):
             self.offset[last],
             self.on[first],
             np.add.reduceat(self.area, first),
-            np.maximum.reduceat(self.high, first),
-            np.minimum.reduceat(self.low, first),
+            self.extreme[last] if extreme_of_last else np.maximum.reduceat(self.extreme, first),
         )
 
     def among_last(self, count: int) -> np.ndarray:
@@ -53,7 +51,7 @@ class Pieces(NamedTuple):
         return np.round(self.area / (self.offset - self.onset), 12)
 
 
-NO_PIECES = Pieces(*(np.zeros(0, kind) for kind in ["i8", "i8", "i8", "?", "f8", "f8", "f8"]))
+NO_PIECES = Pieces(*(np.zeros(0, kind) for kind in ["i8", "i8", "i8", "?", "f8", "f8"]))
 
 
 def changes(*columns: np.ndarray) -> np.ndarray:
@@ -71,15 +69,13 @@ def runs(edges: np.ndarray, values: np.ndarray, on: np.ndarray) -> Pieces:
     begins[:, 1:] = on[:, 1:] != on[:, :-1]
     first = np.flatnonzero(begins)
     lane, frame = np.divmod(first, on.shape[1])
-    flat = values.ravel()
     return Pieces(
         lane,
         edges[frame],
         edges[frame + np.diff(first, append=on.size)],
         on.ravel()[first],
         np.add.reduceat((values * np.diff(edges)).ravel(), first),
-        np.maximum.reduceat(flat, first),
-        np.minimum.reduceat(flat, first),
+        np.maximum.reduceat((values * (2 * on.view(np.int8) - 1)).ravel(), first),
     )
 
 

@@ -16,6 +16,8 @@ from earmark.metrics.batches import Batch, event_batches
 from earmark.metrics.catalogue import Definition
 from earmark.metrics.criteria import Intersections
 from earmark.metrics.engine import Scorecard
+from earmark.metrics.figures import Figures
+from earmark.metrics.pruning import Pruning
 from earmark.metrics.reference import Spans
 from earmark.metrics.resampling import Weights, class_mean
 from earmark.metrics.tally import Sweep
@@ -52,18 +54,27 @@ class Search:
         self._best_f1 = Definition(criterion, "optimal")
         self._ranking = self._best_f1 if metric.at_one_threshold else metric
 
-        groups = [list(rules) for _, rules in groupby(grid.rules, lambda rule: rule.length)]
-        figures = [pair for pairs in in_threads(self._try, groups) for pair in pairs]
-        self._overall = np.nan_to_num([overall for overall, _ in figures])  # Rules by rows.
-        self._per_label = np.array([per_label for _, per_label in figures])
+        figures: list[Figures] = []
+        for _, (first, *rest) in groupby(grid.rules, lambda r: r.method == "boxes" and r.length):
+            if first.method == "boxes":
+                trials.candidates(first.filter_length)  # Once, before the threads that share them.
+            figures += in_threads(self._try, [first, *rest])
+        self._overall = np.nan_to_num([own.overall for own in figures])  # Rules by rows.
+        self._per_label = np.array([own.per_label for own in figures])
 
-    def _try(self, rules: Iterable[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
-        found = []
-        for rule in rules:
-            card = Scorecard(self._reference, self._trials.output(rule), [self._ranking])
-            figures = card.figures(self._ranking, Weights(self._fitted))
-            found.append((figures.overall, figures.per_label))
-        return found
+    def _try(self, rule: Rule) -> Figures:
+        return self._score(self._trials.output(rule), self._ranking, Weights(self._fitted))
+
+    def _score(self, output: Iterable[Batch], metric: Definition, weights: Weights) -> Figures:
+        reference, pruning = self._reference, None
+        if psds := metric.psds:
+            output, peaks = list(output), np.full(reference.tags.shape, -np.inf)
+            for batch in output:
+                peaks[batch.units] = np.maximum(peaks[batch.units], batch.recording_peaks())
+            pruning = Pruning(
+                reference, peaks, [psds.counted_weights(reference, weights)], psds.max_rate
+            )
+        return Scorecard(reference, output, [metric], pruning=pruning).figures(metric, weights)
 
     def choose(self, row: int, per_class: bool) -> np.ndarray:
         """Each class's rule. The first of equally good ones wins."""
@@ -101,8 +112,7 @@ class Search:
         if self._metric.at_one_threshold:
             over = np.array([self.fit(row, per_class).thresholds for row in rows])[row_of_unit]
             batches = self._thresholded(batches, over.ravel())
-        card = Scorecard(self._reference, batches, [self._metric])
-        return float(card.figures(self._metric, Weights(self._fitted[:1])).overall[0])
+        return float(self._score(batches, self._metric, Weights(self._fitted[:1])).overall[0])
 
     def _sweeps(self, rules: np.ndarray) -> list[Sweep]:
         choice = np.tile(rules, (len(self._fold), 1))
@@ -117,5 +127,4 @@ class Search:
         for forest in (f for batch in batches for f in batch.forests(merge=False)):
             is_over = np.append(forest.level > over[forest.lane], False)
             parts.append(forest.spans().take(is_over[:-1] & ~is_over[forest.parent]))
-        events = Spans(*map(np.concatenate, zip(*parts, strict=True))).sorted()
-        return event_batches(events, self._reference, self._trials.segment)
+        return event_batches(Spans.joined(parts), self._reference, self._trials.segment)

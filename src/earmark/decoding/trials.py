@@ -2,20 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from earmark.cores import in_threads
 from earmark.decoding.boxes import Candidates, bridged
 from earmark.decoding.decoder import BLOCK_VALUES, Rule
 from earmark.decoding.frames import MedianFilter
-from earmark.decoding.pieces import Pieces, in_order
+from earmark.decoding.pieces import Pieces
 from earmark.errors import EarmarkError
 from earmark.metrics.batches import Batch, FrameBatch, event_batches
 from earmark.metrics.estimates import FrameEstimate
 from earmark.metrics.reference import Reference, Spans
 
-KEPT_PIECES = 1 << 23  # Candidates up to this many are kept for rules of the same length.
+KEPT_VALUES = 1 << 28  # Boxes are remembered for this many scores, summed over the rules.
 
 
 class _Block(NamedTuple):
@@ -34,7 +36,10 @@ class Trials:
         self._blocks = list(_blocks(estimate, len(reference.labels)))
         if not self._blocks:
             raise EarmarkError("The score files hold no frames.")
-        self._candidates: dict[int, Pieces] = {}
+        # Rules of one length share their candidates, and chosen rules are asked for again.
+        kept = KEPT_VALUES // sum(block.values.size for block in self._blocks)
+        self._cut: tuple[int, list[Pieces]] = -1, []
+        self._boxes = lru_cache(kept)(self._find_boxes)
 
     @property
     def frame(self) -> float:
@@ -49,15 +54,9 @@ class Trials:
         )
 
     def output(self, rule: Rule, keep: np.ndarray | None = None) -> Iterator[Batch]:
-        """What the rule gives before its threshold, in the lanes that the mask `keep` marks."""
+        """What the rule gives before its threshold. `keep` is a mask of the lanes to filter."""
         if rule.method == "boxes":
-            pieces = self._cut(rule.filter_length)
-            pieces = bridged(
-                pieces if keep is None else pieces.take(keep[pieces.lane]), *rule.limits
-            )
-            rows = np.flatnonzero(pieces.on)
-            boxes = Spans(pieces.lane, pieces.onset, pieces.offset, pieces.confidence).take(rows)
-            yield from event_batches(boxes, self.reference, self.segment)
+            yield from event_batches(self._boxes(rule), self.reference, self.segment)
             return
         for units, classes, lanes, edges, values in self._blocks:
             rows = np.arange(len(lanes)) if keep is None else np.flatnonzero(keep[lanes])
@@ -77,20 +76,37 @@ class Trials:
 
     def mixed(self, rules: Sequence[Rule], choice: np.ndarray) -> Iterator[Batch]:
         """The output where each lane follows the rule that `choice` gives the index of."""
-        for index in np.unique(choice):
-            yield from self.output(rules[index], (choice == index).ravel())
-
-    def _cut(self, length: int) -> Pieces:
-        if length in self._candidates:
-            return self._candidates[length]
         parts = []
-        for block in self._blocks:
-            pieces = Candidates(length).push(block.edges, block.values, True)
-            parts.append(pieces._replace(lane=block.lanes[pieces.lane]))
-        if sum(len(kept.lane) for kept in list(self._candidates.values())) > KEPT_PIECES:
-            self._candidates = {}
-        self._candidates[length] = pieces = in_order(parts)
-        return pieces
+        for index in np.unique(choice):
+            rule, keep = rules[index], (choice == index).ravel()
+            if rule.method == "boxes":
+                boxes = self._boxes(rule)
+                parts.append(boxes.take(np.flatnonzero(keep[boxes.lane])))
+            else:
+                yield from self.output(rule, keep)
+        if parts:
+            yield from event_batches(Spans.joined(parts), self.reference, self.segment)
+
+    def candidates(self, length: int) -> list[Pieces]:
+        """Each block's candidates. Those of the last length asked for are remembered."""
+        if self._cut[0] != length:
+            cut = in_threads(
+                lambda b: Candidates(length).push(b.edges, b.values, True), self._blocks
+            )
+            self._cut = length, list(cut)
+        return self._cut[1]
+
+    def _find_boxes(self, rule: Rule) -> Spans:
+        parts = []
+        for block, candidates in zip(
+            self._blocks, self.candidates(rule.filter_length), strict=True
+        ):
+            boxes = bridged(candidates, *rule.limits)
+            boxes = boxes.take(boxes.on)
+            parts.append(
+                Spans(block.lanes[boxes.lane], boxes.onset, boxes.offset, boxes.confidence)
+            )
+        return Spans.joined(parts)
 
 
 def _blocks(estimate: FrameEstimate, class_count: int) -> Iterator[_Block]:
@@ -102,7 +118,7 @@ def _blocks(estimate: FrameEstimate, class_count: int) -> Iterator[_Block]:
                 alike[edges.tobytes()].append((batch.units[r], batch.values[begin:end].T))
     for key, members in alike.items():
         edges = np.frombuffer(key, np.int64)
-        lanes = max(1, BLOCK_VALUES // 4 // len(edges))
+        lanes = max(1, BLOCK_VALUES // 2 // len(edges))
         step = max(1, lanes // class_count)
         for first in range(0, len(members), step):
             units = np.array([unit for unit, _ in members[first : first + step]])

@@ -50,6 +50,7 @@ _UNITS = {
     **dict.fromkeys(["min", "mins", "minutes"], 60.0),
     "khz": 1e3,
 }
+_UNSPLIT = re.compile(r"[\t,;] ?\d[\d.:]*+[\t,;] ?\d")  # Times that another separator would split.
 _ASK = "Add a header row, such as: filename, onset, offset, event_label."
 
 
@@ -75,6 +76,7 @@ def _header(rows: Sequence[Row]) -> tuple[int, int | None]:
     """How many roles the likeliest header names, and which row it is."""
     rows = rows[:SAMPLE_ROWS]
     timed = [bool(_times_at(cells)) for _, cells in rows]
+    has_events = any(timed) or any(_UNSPLIT.search(cell) for _, cells in rows for cell in cells)
     size, at = 0, None
     for index, (_, cells) in enumerate(rows):
         roles = {role[0] for role in map(_role, cells[:500]) if role}
@@ -82,7 +84,7 @@ def _header(rows: Sequence[Row]) -> tuple[int, int | None]:
             plausible = len(roles) > 1
         else:  # A list of files, weak labels or durations, unless it is a title over events.
             plausible = "recording" in roles and len(roles) >= min(2, sum(map(bool, cells)))
-            plausible = plausible and not any(timed)
+            plausible = plausible and not has_events
         if plausible and len(roles) > size and not (timed[index] and "onset" not in roles):
             size, at = len(roles), index
     return size, at
@@ -105,7 +107,7 @@ def first_score_column(header: Sequence[str]) -> int | None:
     roles = [role[0] if role else None for role in map(_role, header[first - 2 :])]
     # A class may be called "sound" or "tag". It is not called "label" or "filename".
     describes = {"eventlabel", "label", "class", "filename", "annotation", "confidence"}
-    named = {re.sub(r"[^a-z]", "", name.lower()) for name in header[first:]}
+    named = {re.sub(r"[^a-z0-9]", "", name.lower()) for name in header[first:]}
     is_scores = roles[:2] == ["onset", "offset"] and any(header[first:]) and not named & describes
     return first if is_scores else None
 
@@ -117,10 +119,11 @@ def unit(header: str) -> float:
 
 def fit(rows: Sequence[Row]) -> int:
     """How much the rows look like a label table, to choose among separators."""
-    named = _header(rows)[0]
+    if named := _header(rows)[0]:
+        return 100_000 * named
     timed = sum(bool(_times_at(cells)) for _, cells in rows)
     listed = sum(has_audio_suffix(cells[0]) for _, cells in rows)
-    return 100_000 * named + 100 * timed + listed
+    return 100 * timed + listed
 
 
 def from_header(header: list[str], label_column: str | None) -> Layout:

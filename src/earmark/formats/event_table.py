@@ -21,7 +21,7 @@ from earmark.formats.text import (
     split_rows,
     unprotected,
 )
-from earmark.names import folded, has_audio_suffix, without_audio_suffix
+from earmark.names import has_audio_suffix, without_audio_suffix
 from earmark.times import format_seconds
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ def _read_rows(layout: Layout, rows: list[Row], separator: str, into: Collector,
     unnamed = not any(cell_at(c, at.get("label", at.get("labels"))) for _, c in events)
     segments = not layout.header and ("labels" in at or _are_video_times(events, layout))
 
+    carried = {key: at[key] for key in ("annotator", "channel") if key in at} | layout.others
     for line, cells in rows:
         place = f"{unit} {line}"
         if cells[0] == "\\":  # Audacity's frequency band for the label above.
@@ -120,16 +121,15 @@ def _read_rows(layout: Layout, rows: list[Row], separator: str, into: Collector,
                 into.complain(place, "the event has no label. Give it one, or delete the row.")
                 continue
             labels = [UNNAMED]
-        extra: dict[str, Any] = {key: values.get(key) for key in NUMERIC_COLUMNS}
-        extra |= {key: cell_at(cells, at.get(key)) for key in ("annotator", "channel")}
-        extra |= {name: cell_at(cells, column) for name, column in layout.others.items()}
+        extra: dict[str, Any] = {key: values[key] for key in NUMERIC_COLUMNS if key in values}
+        extra |= {name: cell_at(cells, column) for name, column in carried.items()}
         for label in labels:
             into.add(place, recording, onset, offset, label, extra)
 
 
 def _is_furniture(cells: list[str], layout: Layout) -> bool:
     """A repeated header, a comment or a total."""
-    if layout.header and list(map(folded, cells[:3])) == list(map(folded, layout.header[:3])):
+    if cells == layout.header:
         return True
     if not _SUMMARY.fullmatch(cells[0]) or has_audio_suffix(cells[0]):
         return False

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 import numpy as np
+from pydantic_core import from_json
 
 from earmark.errors import EarmarkError
 from earmark.files import OutputFolder
@@ -19,6 +20,9 @@ from earmark.times import format_seconds
 
 SCORE_SUFFIXES = (".tsv", ".csv")
 _ROWS_AT_A_TIME = 4096
+_BYTES_AT_A_TIME = 1 << 16
+# Tabs become commas. Whatever would be JSON but is no number becomes a syntax error.
+_AS_JSON = bytes.maketrans(b'\t,[]{"tl', b",???????")
 
 
 def score_files(path: Path) -> dict[str, Path]:
@@ -63,7 +67,7 @@ def is_score_file(path: Path) -> bool:
 def _read(path: Path) -> Scores:
     try:
         labels, table = _read_plain(path)
-    except (ValueError, OSError):
+    except (ValueError, OverflowError, OSError):
         labels, table = _read_any(path)
     try:
         return Scores.from_frames(table, labels)
@@ -72,14 +76,20 @@ def _read(path: Path) -> Scores:
 
 
 def _read_plain(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
-    """The exact layout that programs write, straight from the disk in NumPy's C parser."""
+    """The exact layout that programs write. Anything else is a ValueError.
+
+    Its rows are parsed as JSON arrays, which is three times as fast as NumPy's text reader, and
+    as fast as pandas without the time to import it.
+    """
     with path.open("rb") as file:
         labels = _labels(file.readline())
-        if not file.peek(1).strip():
+        parts = []
+        while text := (file.read(_BYTES_AT_A_TIME) + file.readline()).rstrip():
+            arrays = text.translate(_AS_JSON).replace(b"\n", b"],[").replace(b"inf", b"Infinity")
+            parts.append(np.array(from_json(b"[[" + arrays + b"]]"), np.float64))
+        table = np.concatenate(parts)
+        if table.shape[1] != 2 + len(labels) or file.read(1):
             raise ValueError
-        table = np.loadtxt(file, delimiter="\t", comments=None, ndmin=2)
-    if table.shape[1] != 2 + len(labels):
-        raise ValueError
     return labels, table
 
 

@@ -12,6 +12,7 @@ from earmark.errors import EarmarkError
 
 LARGEST_FILE = 2**31
 SAMPLE_ROWS = 60  # A header, or the first event, is looked for this far down.
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SEPARATORS = ("\t", ";", ",", "|", " ")
 BLANKS = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "\\n"])
 
@@ -29,11 +30,12 @@ def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise EarmarkError(f"{path} is over the limit of 2 GiB for one table. Split it.")
-        text = from_bytes(path.read_bytes()).best()
+        # A table is mostly digits: too little text to tell more encodings apart, or to judge as prose.
+        text = from_bytes(path.read_bytes(), threshold=9, cp_isolation=ENCODINGS).best()
     except OSError as error:
         raise EarmarkError(f"{path}: {error.strerror}.") from None
     if text is None or "\0" in str(text):
-        raise EarmarkError(f"{path} is not a text file. Save it as TSV or CSV.")
+        raise EarmarkError(f"{path} is not text that can be read. Save it as CSV in UTF-8.")
     return str(text).lstrip("\ufeff")
 
 
@@ -108,6 +110,8 @@ def is_number(cell: str) -> bool:
 def ambiguous_number(cells: Iterable[str], separator: str) -> str | None:
     """A cell such as 1,234 whose mark could group thousands, going by the other cells."""
     cells = [cell for cell in cells if cell[:1].isdigit()]
+    if not any("," in cell for cell in cells):
+        return None
     doubtful = {cell[-4]: cell for cell in cells if _GROUPED.fullmatch(cell)}
     if not doubtful:
         return None

@@ -19,7 +19,7 @@ class EventBatch:
     events: Spans
     until: float = -np.inf  # An operating point's events vanish again at this level.
 
-    def forests(self, floors: np.ndarray | None = None, merge: bool = True) -> Iterator[Forest]:
+    def forests(self, merge: bool = True) -> Iterator[Forest]:
         yield with_overlaps_merged(self.events) if merge else as_they_are(self.events)
 
     def segment_peaks(self, grid: Grid) -> np.ndarray:
@@ -27,8 +27,10 @@ class EventBatch:
 
     def recording_peaks(self) -> np.ndarray:
         peaks = np.full((len(self.units), self.class_count), -np.inf)
-        unit, column = np.divmod(self.events.lane, self.class_count)
-        np.maximum.at(peaks, (np.searchsorted(self.units, unit), column), self.events.level)
+        first = np.flatnonzero(np.diff(self.events.lane, prepend=-1))
+        unit, column = np.divmod(self.events.lane[first], self.class_count)
+        cells = np.searchsorted(self.units, unit) * self.class_count + column
+        peaks.flat[cells] = np.maximum.reduceat(self.events.level, first)
         return peaks
 
     def detections(self, threshold: float) -> Spans:
@@ -48,10 +50,8 @@ class FrameBatch:
     times: np.ndarray
     until: float = -np.inf
 
-    def forests(self, floors: np.ndarray | None = None, merge: bool = True) -> Iterator[Forest]:
-        """The trees, without scores under their class's floor. Frames never overlap."""
-        floors = np.full(self.class_count, LOWEST) if floors is None else floors
-        return self._grow(floors, np.inf)
+    def forests(self, merge: bool = True) -> Iterator[Forest]:
+        return self._grow(LOWEST, np.inf)  # Frames never overlap, so there is nothing to merge.
 
     def segment_peaks(self, grid: Grid) -> np.ndarray:
         return self._peaks(grid.first, grid.length)
@@ -61,18 +61,18 @@ class FrameBatch:
 
     def detections(self, threshold: float) -> Spans:
         least = float(np.nextafter(threshold, np.inf))
-        parts = [f.spans() for f in self._grow(np.full(self.class_count, least), least)]
-        events = Spans(*map(np.concatenate, zip(*parts, strict=True))).sorted()
+        parts = [f.spans() for f in self._grow(least, least)]
+        events = Spans.joined(parts)
         return events._replace(level=np.ones(len(events.lane)))
 
-    def _grow(self, floors: np.ndarray, ceiling: float) -> Iterator[Forest]:
+    def _grow(self, floor: float, ceiling: float) -> Iterator[Forest]:
         step = max(1, 2 * BATCH_VALUES // max(1, len(self.values)))
         lanes = self.units * self.class_count
         for begin in range(0, len(self.classes), step):
             columns = np.arange(begin, min(begin + step, len(self.classes)))
             classes = self.classes[columns]
             frames = self.values, self.first, self.times
-            yield grow(*frames, lanes, columns, classes, floors[classes], ceiling)
+            yield grow(*frames, lanes, columns, classes, floor, ceiling)
 
     def _peaks(self, first_segment: np.ndarray, length: int) -> np.ndarray:
         peaks = np.full((first_segment[-1], self.class_count), -np.inf)

@@ -60,9 +60,7 @@ class Segments:
         rows = Spans(events.lane, begin, end, events.level).with_length().united()
         return reference.per_lane(rows.lane, rows.offset - rows.onset)
 
-    def changes(
-        self, batch: Batch, reference: Reference, floors: np.ndarray | None
-    ) -> Iterator[Changes]:
+    def changes(self, batch: Batch, reference: Reference) -> Iterator[Changes]:
         grid = Grid(reference, batch.units, self.length)
         yield _rank(batch.segment_peaks(grid), grid.truth(), grid.unit_of_row)
 
@@ -79,9 +77,7 @@ class Collars:
     def positives(self, reference: Reference) -> np.ndarray:
         return reference.per_lane(reference.events.lane)
 
-    def changes(
-        self, batch: Batch, reference: Reference, floors: np.ndarray | None
-    ) -> Iterator[Changes]:
+    def changes(self, batch: Batch, reference: Reference) -> Iterator[Changes]:
         truth = reference.within(reference.events, batch.units)
         for forest in batch.forests(merge=False):
             yield from collar_changes(forest, truth, self.collar)
@@ -109,14 +105,12 @@ class Intersections:
     def positives(self, reference: Reference) -> np.ndarray:
         return reference.per_lane(reference.merged.lane)
 
-    def changes(
-        self, batch: Batch, reference: Reference, floors: np.ndarray | None
-    ) -> Iterator[Changes]:
-        for forest in batch.forests(floors):
+    def changes(self, batch: Batch, reference: Reference) -> Iterator[Changes]:
+        for forest in batch.forests():
             yield from intersection_changes(forest, reference, self.dtc, self.gtc, self.cttc)
 
     def counts(self, found: Spans, units: np.ndarray, reference: Reference) -> Counts:
-        parts = self.changes(EventBatch(units, len(reference.labels), found), reference, None)
+        parts = self.changes(EventBatch(units, len(reference.labels), found), reference)
         lane, _, kind, amount = map(np.concatenate, zip(*parts, strict=True))
         hits, false_alarms = (
             _by_unit(reference, units, lane, amount * (kind == k)) for k in (HIT, FALSE_ALARM)
@@ -130,9 +124,7 @@ class Tags:
     def positives(self, reference: Reference) -> np.ndarray:
         return reference.tags
 
-    def changes(
-        self, batch: Batch, reference: Reference, floors: np.ndarray | None
-    ) -> Iterator[Changes]:
+    def changes(self, batch: Batch, reference: Reference) -> Iterator[Changes]:
         yield _rank(batch.recording_peaks(), reference.tags[batch.units], batch.units)
 
     def counts(self, found: Spans, units: np.ndarray, reference: Reference) -> Counts:

@@ -1,6 +1,6 @@
 """One pass over a system's output gathers what all the metrics need."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from earmark.metrics.batches import Batch
 from earmark.metrics.catalogue import Definition
 from earmark.metrics.criteria import Counts, Criterion, Segments
 from earmark.metrics.figures import Figures, best_f1, from_counts, partial_auc
+from earmark.metrics.pruning import Pruning
 from earmark.metrics.reference import Reference
 from earmark.metrics.resampling import Weights
 from earmark.metrics.tally import Tally
@@ -16,16 +17,16 @@ from earmark.metrics.tally import Tally
 class Scorecard:
     """Counts at `threshold`, and tallies over all thresholds, for each criterion in use.
 
-    `floors` lets a criterion skip low scores. They must hold for all the weights used later.
+    `pruning` serves the criteria that only PSDS uses. It must know all the weights used later.
     """
 
     def __init__(
         self,
         reference: Reference,
         batches: Iterable[Batch],
-        definitions: Iterable[Definition],
+        definitions: Collection[Definition],
         threshold: float = -np.inf,
-        floors: Mapping[Criterion, np.ndarray] | None = None,
+        pruning: Pruning | None = None,
     ) -> None:
         self.reference = reference
         self.tallies: dict[Criterion, Tally] = {}
@@ -36,13 +37,16 @@ class Scorecard:
                 counted[criterion] = []
             else:
                 self.tallies[criterion] = Tally(len(reference.labels))
+        whole = {d.criterion for d in definitions if not (d.psds or d.at_one_threshold)}
         for batch in batches:
+            pruned = pruning.apply(batch) if pruning else batch
             for swept, tally in self.tallies.items():
-                for changes in swept.changes(batch, reference, (floors or {}).get(swept)):
+                for changes in swept.changes(batch if swept in whole else pruned, reference):
                     tally.add(changes)
                     if batch.until > -np.inf:
                         level = np.full(len(changes.lane), batch.until)
                         tally.add(changes._replace(level=level, amount=-changes.amount))
+            del pruned
             if counted:
                 found = batch.detections(threshold)
                 for criterion, parts in counted.items():

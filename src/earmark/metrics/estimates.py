@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from earmark.scores import Scores
 from earmark.times import microseconds
 
 KEPT_VALUES = 1 << 25  # Scores up to this many stay in memory between two passes.
-UNTHRESHOLDED = 0.02  # A table that holds a lower confidence has had no threshold applied.
 
 
 @dataclass(frozen=True)
@@ -159,10 +157,14 @@ class EventEstimate:
         for spans in self.spans:
             np.maximum.at(self.ends, spans.lane // len(labels), spans.offset)
 
-    @cached_property
-    def is_thresholded(self) -> bool:
-        confidence = self.tables[0].confidence
-        return confidence is None or not (confidence < UNTHRESHOLDED).any()
+    def is_thresholded(self, reference: Reference) -> bool:
+        """Without a threshold, boxes of low confidence fill much of every class's time."""
+        spans = self.spans[0]
+        doubtful = spans.take(spans.level <= 0.5)
+        classes = len(np.unique(spans.lane % len(reference.labels)))
+        filled = (doubtful.offset - doubtful.onset).sum(dtype=float)
+        whole = classes * reference.extents.sum(dtype=float)
+        return not (filled > whole / 3 and doubtful.level.min() < 0.1)
 
     def batches(self, reference: Reference, segment: int) -> Iterator[EventBatch]:
         for point, spans in enumerate(self.spans):

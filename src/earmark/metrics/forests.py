@@ -56,7 +56,7 @@ def with_overlaps_merged(events: Spans) -> Forest:
     values = _highest_open(*events, lane, time)[:-1, None].copy()
     zero = np.zeros(1, np.int64)
     first = np.array([0, len(values)])
-    forest = grow(values, first, time, zero, zero, zero, np.array([LOWEST]), np.inf)
+    forest = grow(values, first, time, zero, zero, zero, LOWEST, np.inf)
     return forest._replace(lane=lane[forest.start])
 
 
@@ -91,20 +91,20 @@ def grow(
     base_lanes: np.ndarray,
     columns: np.ndarray,
     classes: np.ndarray,
-    floors: np.ndarray,
+    floor: float,
     ceiling: float,
 ) -> Forest:
     """The trees of some `columns` of `values`, which has the frames of recordings end to end.
 
     Recording r has frames `first[r]` to `first[r + 1]`, and in `times` one edge more than that.
-    Its lanes are `base_lanes[r] + classes`. Scores under their column's floor are left out, and
+    Its lanes are `base_lanes[r] + classes`. Scores under `floor` are left out, and
     those over `ceiling` are tied.
     """
     size = len(values) * len(columns)
     lane, start, stop, parent = (np.empty(size, np.int64) for _ in range(4))
     level = np.empty(size)
     nodes = lane, start, stop, level, parent
-    count = _grow(values, first, base_lanes, columns, classes, floors, ceiling, *nodes)
+    count = _grow(values, first, base_lanes, columns, classes, floor, ceiling, *nodes)
     return Forest(lane[:count], start[:count], stop[:count], level[:count], parent[:count], times)
 
 
@@ -115,7 +115,7 @@ def _grow(
     base_lanes: np.ndarray,
     columns: np.ndarray,
     classes: np.ndarray,
-    floors: np.ndarray,
+    floor: float,
     ceiling: float,
     lane: np.ndarray,
     start: np.ndarray,
@@ -132,7 +132,7 @@ def _grow(
     count = 0
     for r in range(len(first) - 1):
         for c in range(len(columns)):
-            top, end, column, floor = 0, first[r + 1], columns[c], floors[c]
+            top, end, column = 0, first[r + 1], columns[c]
             for frame in range(first[r], end + 1):
                 value = -np.inf
                 if frame < end and values[frame, column] >= floor:

@@ -1,13 +1,13 @@
 """The polyphonic sound detection score: the area under a staircase of hits against false alarms."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from earmark.cores import in_threads
 from earmark.metrics.criteria import Intersections
 from earmark.metrics.figures import Curve, Figures
-from earmark.metrics.forests import LOWEST
 from earmark.metrics.reference import Reference
 from earmark.metrics.resampling import Weights, class_mean, ratio
 from earmark.metrics.tally import Tally
@@ -24,37 +24,15 @@ class Psds:
     max_rate: float  # False alarms an hour.
     needs_events: bool = False  # Leave out the recordings that have no reference event.
 
-    def _weights(self, reference: Reference, weights: Weights) -> np.ndarray:
+    def counted_weights(self, reference: Reference, weights: Weights) -> np.ndarray:
         return weights.matrix * reference.tags.any(axis=1) if self.needs_events else weights.matrix
 
-    def floors(
-        self, reference: Reference, peaks: np.ndarray, samples: Iterable[Weights]
-    ) -> np.ndarray:
-        """For each class, a score under which every threshold is past the greatest rate.
-
-        A recording without the class has a false alarm at every threshold under its peak. That
-        bounds the rate from below, so dropping lower scores changes no figure.
-        """
-        floors = np.full(len(reference.labels), np.inf)
-        for sample in samples:
-            weights = self._weights(reference, sample)
-            allowed = self.max_rate * (weights @ (reference.durations / HOUR))
-            weights, allowed = weights[allowed > 0], allowed[allowed > 0, None]
-            for column in range(len(floors)):
-                without = np.flatnonzero(~reference.tags[:, column])
-                order = without[np.argsort(-peaks[without, column])]
-                sure = np.cumsum(weights.take(order, axis=1), axis=1, dtype=np.int32)
-                needed = (sure <= allowed.astype(np.int64)).sum(axis=1).max(initial=0)
-                floor = peaks[order[needed], column] if needed < len(order) else LOWEST
-                floors[column] = max(LOWEST, min(floors[column], floor))
-        return floors
-
-    def staircases(self, tally: Tally, reference: Reference, weights: Weights) -> list[np.ndarray]:
+    def _staircases(self, tally: Tally, reference: Reference, weights: Weights) -> list[np.ndarray]:
         """For each class and row, the share of the greatest rate at which each hit is gained.
 
         A hit that is never gained has 1, and one past the class's references has NaN.
         """
-        matrix = self._weights(reference, weights)
+        matrix = self.counted_weights(reference, weights)
         events, counted = reference.merged, Weights(matrix)
         present = counted.sums(self.criterion.positives(reference))
         hours = counted.sums(reference.per_lane(events.lane, events.offset - events.onset)) / HOUR
@@ -62,6 +40,7 @@ class Psds:
         prices = [ratio(np.ones(1), counted.sums(reference.durations / HOUR))]
         prices.append(ratio(self.alpha_ct / others, hours))
         costs = np.nan_to_num(np.column_stack(prices)) / self.max_rate
+        matrix = np.asfortranarray(matrix)  # As the sweeps want it, once for all classes.
         steps = []
         for column, total in enumerate(present.T):
             least = tally.sweep(column).least_cost(matrix, costs, int(total.max()))[:, 1:]
@@ -70,14 +49,18 @@ class Psds:
         return steps
 
     def figures(self, tally: Tally, reference: Reference, weights: Weights) -> Figures:
-        size = max(1, _STEPS_AT_A_TIME // max(1, len(reference.merged.lane)))
+        size = min(128, max(1, _STEPS_AT_A_TIME // max(1, len(reference.merged.lane))))
         chunks = (weights.matrix[i : i + size] for i in range(0, len(weights.matrix), size))
-        parts = [self.area(self.staircases(tally, reference, Weights(rows))) for rows in chunks]
+        parts = list(
+            in_threads(
+                lambda rows: self._area(self._staircases(tally, reference, Weights(rows))), chunks
+            )
+        )
         overall = np.concatenate([part.overall for part in parts])
         per_label = np.concatenate([part.per_label for part in parts])
         return Figures(overall, per_label, curves=parts[0].curves)
 
-    def area(self, steps: Sequence[np.ndarray]) -> Figures:
+    def _area(self, steps: Sequence[np.ndarray]) -> Figures:
         """The score is the area under the classes' mean, less `alpha_st` standard deviations."""
         present = np.column_stack([np.isfinite(s).sum(axis=1) for s in steps])
         steps = [np.fmin(s, 1) for s in steps]

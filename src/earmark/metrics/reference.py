@@ -1,5 +1,6 @@
 """The reference as integers. Recordings are units, and lane = unit * classes + class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +20,13 @@ class Spans(NamedTuple):
 
     def take(self, rows: Any) -> "Spans":
         return Spans(*(column[rows] for column in self))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Spans"]) -> "Spans":
+        """One table from tables that are in time order within each lane, and share no lane."""
+        spans = cls(*map(np.concatenate, zip(*parts, strict=True)))
+        in_order = (spans.lane[1:] >= spans.lane[:-1]).all()
+        return spans if in_order else spans.take(np.argsort(spans.lane, kind="stable"))
 
     def sorted(self) -> "Spans":
         return self.take(np.lexsort((self.onset, self.lane)))

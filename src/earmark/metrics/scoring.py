@@ -10,10 +10,11 @@ from pydantic import Field
 from earmark.errors import EarmarkError, some
 from earmark.metrics.alignment import Alignment, note_coverage
 from earmark.metrics.catalogue import Definition
-from earmark.metrics.criteria import Criterion, Intersections, Segments, Tags
+from earmark.metrics.criteria import Intersections, Segments, Tags
 from earmark.metrics.engine import Scorecard
 from earmark.metrics.estimates import Estimate, EventEstimate, FrameEstimate
 from earmark.metrics.figures import Figures
+from earmark.metrics.pruning import Pruning
 from earmark.metrics.reference import Reference
 from earmark.metrics.resampling import Bootstrap, Jackknife, Weights
 from earmark.names import match_recordings
@@ -93,17 +94,17 @@ def usual_metrics(alignment: Alignment) -> list[str]:
         return ["psds1", "psds2", "psds1_macro", "event_f1_optimal", "segment_f1_optimal"]
     fixed = ["event_f1", "event_f1_macro", "segment_f1", "segment_f1_macro", "segment_er"]
     fixed += ["intersection_f1", "tagging_f1"]
-    if any(e.is_thresholded for e in tables):
+    if any(e.is_thresholded(alignment.reference) for e in tables):
         rated = all(e.tables[0].confidence is not None for e in tables)
         return fixed + ["psds1", "psds1_macro"] * (rated and alignment.has_durations)
     return ["psds1", "psds2", "psds1_macro", "mpauc", *fixed]
 
 
-def is_cut_short(estimate: Estimate, definition: Definition) -> bool:
+def is_cut_short(estimate: Estimate, reference: Reference, definition: Definition) -> bool:
     return (
         isinstance(estimate, EventEstimate)
         and definition.measure in ("psds", "mpauc")
-        and estimate.is_thresholded
+        and estimate.is_thresholded(reference)
         and not estimate.has_points
     )
 
@@ -119,12 +120,15 @@ def score(
     """Every metric on every sample, from one pass over the estimate."""
     wanted = definitions.values()
     if isinstance(estimate, FrameEstimate):
-        floors = _floors(estimate, reference, definitions, samples)
+        pruning = None
+        if psds := next((d.psds for d in wanted if d.psds), None):  # All have the same rate.
+            weights = (psds.counted_weights(reference, s.weights) for s in samples.values())
+            pruning = Pruning(reference, estimate.peaks, weights, psds.max_rate)
         threshold = 0.5 if threshold is None else threshold
-        card = Scorecard(reference, estimate.batches(), wanted, threshold, floors)
+        card = Scorecard(reference, estimate.batches(), wanted, threshold, pruning)
     else:
         if threshold is None:
-            threshold = -np.inf if estimate.is_thresholded else 0.5
+            threshold = -np.inf if estimate.is_thresholded(reference) else 0.5
         lengths = (d.criterion.length for d in wanted if isinstance(d.criterion, Segments))
         batches = estimate.batches(reference, min(lengths, default=SECOND))
         card = Scorecard(reference, batches, wanted, threshold)
@@ -133,7 +137,7 @@ def score(
         notes.append(
             f"F1 and error rates count scores over {threshold:g}. Set it with --threshold."
         )
-    if any(is_cut_short(estimate, definition) for definition in wanted):
+    if any(is_cut_short(estimate, reference, definition) for definition in wanted):
         notes.append(
             "The estimate was already thresholded, so PSDS and mpauc are cut short: they are lower "
             "bounds. Give frame scores, or the boxes from `earmark detect --threshold 0`."
@@ -144,22 +148,6 @@ def score(
         group: {name: card.figures(d, sample.for_metric(d)) for name, d in definitions.items()}
         for group, sample in samples.items()
     }
-
-
-def _floors(
-    estimate: FrameEstimate,
-    reference: Reference,
-    definitions: Mapping[str, Definition],
-    samples: Mapping[str | None, Sample],
-) -> dict[Criterion, np.ndarray]:
-    """Floors for the criteria that only PSDS sweeps. All PSDS in one call share the same rate."""
-    swept = [d for d in definitions.values() if not d.at_one_threshold]
-    psds = next((d.psds for d in swept if d.psds), None)
-    if psds is None:
-        return {}
-    floors = psds.floors(reference, estimate.peaks, (s.weights for s in samples.values()))
-    whole = {d.criterion for d in swept if not d.psds}
-    return {d.criterion: floors for d in swept if d.criterion not in whole}
 
 
 def _note_reference(

@@ -1,6 +1,7 @@
 """How each recording's counts change as the threshold falls, kept by class."""
 
 import tempfile
+import threading
 import weakref
 from typing import NamedTuple
 
@@ -69,7 +70,7 @@ class Sweep(NamedTuple):
         A row of `costs` prices a false alarm, and then a cross-trigger on each class.
         """
         least = np.full((len(weights), most_hits + 1), np.inf)
-        _least_cost(*self, weights, costs, least)
+        _least_cost(*self, np.ascontiguousarray(weights.T), np.ascontiguousarray(costs.T), least)
         return least
 
     def roc_area(
@@ -121,20 +122,28 @@ def _least_cost(
     costs: np.ndarray,
     least: np.ndarray,
 ) -> None:
-    for row in range(len(weights)):
-        weight, price, best = weights[row], costs[row], least[row]
-        hits, cost = 0, 0.0
-        for i in range(len(level)):
-            change = amount[i] * weight[unit[i]]
-            if kind[i] == HIT:
-                hits += change
-            else:
-                cost += change * price[kind[i] + 1]
-            if i + 1 == len(level) or level[i + 1] != level[i]:
-                best[hits] = min(best[hits], cost)
-        best[0] = 0.0
-        for hits in range(len(best) - 2, 0, -1):
-            best[hits] = min(best[hits], best[hits + 1])
+    """`weights` and `costs` have a column a resample, so the inner loops are vector operations."""
+    rows = len(least)
+    hits, cost = np.zeros(rows, np.int64), np.zeros(rows)
+    lowest = np.zeros(rows)  # Of the cost, since the hits last changed.
+    for i in range(len(level) + 1):
+        if i == len(level) or kind[i] == HIT:
+            for row in range(rows):
+                if lowest[row] < np.inf:
+                    least[row, hits[row]] = min(least[row, hits[row]], lowest[row])
+                lowest[row] = np.inf
+                if i < len(level):
+                    hits[row] += amount[i] * weights[unit[i], row]
+        else:
+            change, recording, price = float(amount[i]), unit[i], kind[i] + 1
+            for row in range(rows):
+                cost[row] += change * weights[recording, row] * costs[price, row]
+        if i + 1 == len(level) or (i < len(level) and level[i + 1] != level[i]):
+            for row in range(rows):
+                lowest[row] = cost[row] if cost[row] < lowest[row] else lowest[row]
+    for best in least:
+        for count in range(len(best) - 2, 0, -1):
+            best[count] = min(best[count], best[count + 1])
 
 
 class Tally:
@@ -144,6 +153,7 @@ class Tally:
         weakref.finalize(self, self._file.close)
         self._bounds: list[np.ndarray] = []  # For each write, the row at which each class begins.
         self._rows = 0
+        self._reading = threading.Lock()
         self._sweeps: dict[int, Sweep] = {}
 
     def add(self, changes: Changes) -> None:
@@ -165,8 +175,9 @@ class Tally:
         parts = []
         for bounds in self._bounds:
             if count := int(bounds[column + 1] - bounds[column]):
-                self._file.seek(int(bounds[column]) * _ROW.itemsize)
-                parts.append(self._file.read(count * _ROW.itemsize))
+                with self._reading:
+                    self._file.seek(int(bounds[column]) * _ROW.itemsize)
+                    parts.append(self._file.read(count * _ROW.itemsize))
         rows = np.frombuffer(b"".join(parts), _ROW)
         order = np.argsort(-rows["level"])
         sweep = Sweep(*(rows[name][order] for name in Sweep._fields))

@@ -1,0 +1,58 @@
+"""Speed and memory of `earmark detect`. The baseline is the audio's own length.
+
+python benchmarks/detection.py
+"""
+
+import tempfile
+import wave
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from common import EARMARK, run, timed
+
+import earmark
+from earmark.audio import read_audio
+
+EXAMPLE = Path(__file__).parent.parent / "examples/example.flac"
+
+
+def write_wav(path, seconds, rate=16000, channels=1):
+    """The example, again and again, at changing levels."""
+    sound, rng = read_audio(EXAMPLE, rate), np.random.default_rng(0)
+    path.parent.mkdir(exist_ok=True)
+    with wave.open(str(path), "wb") as file:
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
+        for _ in range(seconds // 10):
+            part = np.roll(sound, rng.integers(len(sound))) * rng.uniform(3000, 30000)
+            file.writeframes(np.repeat(part.astype("<i2"), channels).tobytes())
+    return path
+
+
+def report(name, audio_seconds, seconds, megabytes=None):
+    memory = f"{megabytes:5.0f} MB" if megabytes else ""
+    print(
+        f"{name:38} {seconds:7.3f} s {audio_seconds / seconds:6.0f}x real time {memory}", flush=True
+    )
+
+
+with tempfile.TemporaryDirectory() as temporary:
+    folder = Path(temporary)
+    detect = [*EARMARK, "detect"]
+    short, hour = write_wav(folder / "short.wav", 10), write_wav(folder / "hour.wav", 3600)
+    report("command, 10 s", 10, *run(*detect, short, repeats=5))
+    report("command, 1 h", 3600, *run(*detect, hour, repeats=3))
+    report("command, 1 h, --scores", 3600, *run(*detect, hour, "--scores", folder / "scores"))
+    report("command, 10 h", 36000, *run(*detect, write_wav(folder / "long.wav", 36000)))
+    (folder / "long.wav").unlink()
+    report(
+        "command, 1 h, 48 kHz stereo",
+        3600,
+        *run(*detect, write_wav(folder / "wide.wav", 3600, 48000, 2)),
+    )
+    for index in range(360):
+        write_wav(folder / f"clips/{index}.wav", 10)
+    report("command, 360 clips of 10 s", 3600, *run(*detect, folder / "clips"))
+    model = earmark.load_model()
+    report("call, 10 s, model loaded", 10, timed(partial(model.detect, short)))
+    report("call, 1 h, model loaded", 3600, timed(partial(model.detect, hour), 1))

@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import earmark
+from earmark.cli import main
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("EARMARK_TEST_DATA", ROOT.parent / "shared"))
+    if not (folder / "metrics").is_dir():
+        pytest.skip("needs the data that EARMARK_TEST_DATA names")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def desed(shared, tmp_path_factory):
+    """The DESED validation set's reference, durations, and two folders of frame scores."""
+    folder = tmp_path_factory.mktemp("desed")
+    for name, flags in (("distinct", []), ("ties", ["--ties"])):
+        command = [sys.executable, shared / "metrics/unpack.py", folder / name, *flags]
+        subprocess.run(command, check=True)
+    return {
+        "reference": shared / "metrics/desed/validation.tsv",
+        "durations": shared / "metrics/desed/validation_durations.tsv",
+        "distinct": folder / "distinct",
+        "ties": folder / "ties",
+    }
+
+
+@pytest.fixture(scope="session")
+def builtin():
+    return earmark.load_model()
+
+
+@pytest.fixture(scope="session")
+def example():
+    return ROOT / "examples/example.flac"
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in the test's folder. Any error but the user's own fails the test."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run

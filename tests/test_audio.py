@@ -1,0 +1,132 @@
+import http.server
+import threading
+import wave
+
+import av
+import numpy as np
+import pytest
+from helpers import CODECS, add_sound, bursts, loudness_model, times, write, write_audio
+
+from earmark import AudioError, EarmarkError, EarmarkWarning
+from earmark.audio import AudioStream, read_audio, read_duration
+
+
+def assert_one_burst(events, onset, offset):
+    assert np.array(times(events)) == pytest.approx(np.array([[onset, offset]]), abs=0.05)
+
+
+@pytest.mark.parametrize("suffix", CODECS)
+@pytest.mark.parametrize("channels", [1, 2])
+def test_every_format_keeps_time(tmp_path, suffix, channels):
+    sound = np.tile(bursts(3, [(1, 2)], 48000)[:, None], channels)
+    path = write_audio(tmp_path / f"a{suffix}", sound, 48000)
+    assert_one_burst(loudness_model().detect(path), 1, 2)
+    assert read_duration(path) == pytest.approx(3, abs=0.05)
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_a_videos_sound_keeps_the_pictures_time(tmp_path, start):
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        video = container.add_stream("mpeg4", rate=5, width=32, height=32)
+        fill = add_sound(container, bursts(3, [(1, 2)], 48000), 48000, "aac", start)
+        picture = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
+        for packets in [*(video.encode(picture.reformat(format="yuv420p")) for _ in range(40))]:
+            container.mux(packets)
+        container.mux(video.encode(None))
+        fill()
+    assert_one_burst(loudness_model().detect(tmp_path / "a.mp4"), start + 1, start + 2)
+
+
+@pytest.mark.parametrize("rate", [4000, 8000, 11025, 44100, 96000, 384000])
+@pytest.mark.parametrize("channels", [1, 3, 12])
+def test_any_rate_and_channel_count(tmp_path, rate, channels):
+    sound = (np.tile(bursts(2, [(0.4, 1.2)], rate)[:, None], channels) * 32767).astype("<i2")
+    with wave.open(str(tmp_path / "a.wav"), "wb") as file:
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
+        file.writeframes(sound.tobytes())
+    model = loudness_model()
+    assert times(model.detect(tmp_path / "a.wav")) == [(0.4, 1.2)]
+    assert times(model.detect(sound, rate)) == times(model.detect(sound.T, rate)) == [(0.4, 1.2)]
+
+
+def test_picking_a_channel(tmp_path):
+    sound = np.column_stack([bursts(3, [(0, 1)]), bursts(3, [(2, 3)])])
+    path, model = write_audio(tmp_path / "a.wav", sound), loudness_model()
+    assert times(model.detect(path, channel=1)) == [(0, 1)]
+    assert times(model.detect(sound, 16000, channel=2)) == [(2, 3)]
+    with pytest.raises(AudioError, match="no channel 3"):
+        model.detect(path, channel=3)
+
+
+def test_joined_files_may_change_rate(tmp_path):
+    parts = [
+        write_audio(tmp_path / f"{r}.mp3", bursts(2, [(1, 1.5)], r), r) for r in (44100, 22050)
+    ]
+    (tmp_path / "both.mp3").write_bytes(b"".join(part.read_bytes() for part in parts))
+    found = np.array(times(loudness_model().detect(tmp_path / "both.mp3")))
+    assert found == pytest.approx(np.array([[1, 1.5], [3, 3.5]]), abs=0.2)
+
+
+@pytest.mark.parametrize("suffix", CODECS)
+def test_a_cut_off_file_is_reported(tmp_path, suffix):
+    noise = np.random.default_rng(0).uniform(-0.3, 0.3, 48000 * 6)
+    path = write_audio(tmp_path / f"a{suffix}", noise, 48000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(AudioError, match=r"cut off|damaged"):
+        read_audio(path, 16000)
+
+
+@pytest.mark.parametrize("size", [b"\0\0\0\0", b"\xff\xff\xff\xff"])
+def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path, size):
+    path = write_audio(tmp_path / "a.wav", bursts(2, [(0, 1)]))
+    data = bytearray(path.read_bytes())
+    at = data.index(b"data") + 4
+    data[4:8] = data[at : at + 4] = size
+    path.write_bytes(data)
+    assert read_duration(path) == 2
+
+
+def test_a_name_with_a_colon_is_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_audio("take:12:30.wav", bursts(1, [(0, 1)]))
+    assert len(loudness_model().detect("take:12:30.wav")) == 1
+
+
+def test_a_playlist_opens_no_connection(tmp_path):
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/a.ts"
+        text = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{address}\n#EXT-X-ENDLIST\n"
+        with pytest.raises(AudioError):
+            read_audio(write(tmp_path / "a.m3u8", text), 16000)
+        server.shutdown()
+    assert asked == []
+
+
+def test_nan_samples_are_reported_and_silent():
+    sound = bursts(3, [(2, 3)])
+    sound[100:110], sound[200] = np.nan, np.inf
+    with pytest.warns(EarmarkWarning, match="11 samples"):
+        assert times(loudness_model().detect(sound, 16000)) == [(2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("samples", "rate", "message"),
+    [
+        (np.zeros(0), 16000, "no samples"),
+        (np.zeros((2, 2, 2)), 16000, "3-D"),
+        (np.zeros(9, np.int64), 16000, "int64"),
+        (np.full(9, 20000.0), 16000, "Scale them"),
+        (np.zeros(9), 0, "0 Hz"),
+    ],
+)
+def test_bad_arrays(samples, rate, message):
+    with pytest.raises(EarmarkError, match=message):
+        list(AudioStream.from_array(samples, rate).resampled(16000))
