@@ -26,7 +26,7 @@ def test_its_size_and_shape(builtin):
 
 
 @pytest.mark.parametrize("profile", ["offline", "live"])
-@pytest.mark.parametrize("seconds", [0.05, 1, 45])
+@pytest.mark.parametrize("seconds", [0.05, 1, 65])
 @pytest.mark.parametrize(("offset", "noise"), [(0, 0), (0, 1e-4), (0, 1e-3), (0.5, 0), (-1, 1e-3)])
 def test_no_event_in_silence_faint_noise_or_an_offset(profile, seconds, offset, noise):
     sound = offset + noise * np.random.default_rng(0).standard_normal(round(seconds * RATE))
@@ -41,7 +41,7 @@ def test_nan_samples_give_no_nan_scores(builtin):
 
 
 @pytest.mark.parametrize(
-    ("lead", "hop"), [(3, None), (3.013, None), (31.7, None), (35.6, None), (35.6, 7.5), (33, 20)]
+    ("lead", "hop"), [(3, None), (3.013, None), (51.7, None), (55.6, None), (55.6, 7.5), (53, 20)]
 )
 def test_events_move_with_the_audio_across_windows(builtin, example, lead, hop):
     sound = read_audio(example, RATE)
@@ -83,7 +83,7 @@ def test_detection_loads_no_heavy_library_and_sends_no_telemetry(example):
     program = (
         "import os, sys, earmark.cli; os.environ.pop('ORT_DISABLE_TELEMETRY', None);"
         f"earmark.detect({str(example)!r});"
-        "assert not {'torch', 'numba', 'pandas', 'scipy', 'matplotlib'} & set(sys.modules);"
+        "assert not {'torch', 'numba', 'pandas', 'matplotlib'} & set(sys.modules);"
         "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

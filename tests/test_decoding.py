@@ -6,7 +6,6 @@ import pytest
 from helpers import rows, times, write, write_scores
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.ndimage import median_filter
 
 import earmark
 from earmark import Decoder, EarmarkError, Rule, Scores
@@ -83,11 +82,11 @@ def test_boxes_equal_the_obvious_way(tenths, half, absolute, relative):
 
 
 @given(TENTHS, st.sampled_from([1, 3, 9, 21]))
-def test_the_median_filter_is_scipys(tenths, size):
-    values = np.divide(tenths, 10)
+def test_the_median_filter_mirrors_the_ends(tenths, size):
+    values = np.where(np.equal(tenths, 0), -np.inf, np.divide(tenths, 10))
     found = Decoder(default=Rule(method="median", length=size)).process(one_label(values))
-    mirrored = np.pad(values, size, "symmetric")
-    assert found["x"].tolist() == median_filter(mirrored, size)[size:-size].tolist()
+    mirrored = np.pad(values, size // 2, "symmetric")
+    assert found["x"].tolist() == [np.median(mirrored[i : i + size]) for i in range(len(values))]
 
 
 def test_hysteresis_holds_an_event_open_and_closes_it_at_the_end():

@@ -35,6 +35,8 @@ VARIANTS = {
     "name only": CLEAN.replace("b.wav\t\t\t", "b.wav"),
     "joined files": CLEAN.replace("b.wav", CLEAN.split("\n")[0] + "\nb.wav"),
     "total and comment": CLEAN + "# checked\nTotal\t\t62.25\n",
+    "units and a remark": CLEAN.replace("label\n", "label\n\ts\ts\t\n")
+    + "----\nChecked in March\n",
     "quotes": "\n".join(
         ",".join(f'"{c}"' for c in line.split("\t")) for line in CLEAN.splitlines()
     ),

@@ -18,6 +18,7 @@ from earmark.errors import AudioError, EarmarkError, EarmarkWarning
 from earmark.truncation import ends_early, is_cut_off
 
 BLOCK_SAMPLES = 1 << 17
+SHORT_BYTES = 1 << 22
 RATES = range(1_000, 10_000_001)
 LOUDEST = 100.0  # 40 dB over full scale. Anything louder is integers stored as floats.
 
@@ -35,15 +36,17 @@ class Block(NamedTuple):
 class AudioStream:
     """One recording, to be read once. `seconds` is exactly how much has been read so far."""
 
-    def __init__(self, blocks: Iterable[Block], name: str) -> None:
+    def __init__(self, blocks: Iterable[Block], name: str, is_short: bool = False) -> None:
         self.name = name
+        self.is_short = is_short
         self.seconds = Fraction(0)
         self._blocks = blocks
 
     @classmethod
     def from_file(cls, path: Path, channel: int | None = None) -> "AudioStream":
         """The mean of the file's channels, or one `channel`, counted from 1."""
-        return cls(_file_blocks(path, channel), str(path))
+        is_short = path.is_file() and path.stat().st_size < SHORT_BYTES
+        return cls(_file_blocks(path, channel), str(path), is_short)
 
     @classmethod
     def from_array(

@@ -47,9 +47,7 @@ class _Notes(logging.Handler):
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 1 when some input failed, and 2 when the call was wrong."""
-    # Libraries make many objects and little garbage. Searching it took a fifth of a short run.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # Searching the libraries' objects for garbage slows the exit.
     log = logging.getLogger("earmark")
     log.handlers, log.propagate = [_Notes()], False
     log.setLevel(logging.INFO)

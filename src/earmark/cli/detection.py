@@ -10,6 +10,7 @@ from earmark.cli import options, printing
 from earmark.errors import AudioError, EarmarkError, some
 
 if TYPE_CHECKING:
+    from earmark.events import Events
     from earmark.scores import Scores
 
 FILES_MEASURED = 200  # For more files than this, the bar counts files and not seconds.
@@ -36,6 +37,7 @@ def detect(
     from earmark.api import load_model
     from earmark.audio import AudioStream, stated_duration
     from earmark.cli.output import event_output, refuse_same_folder
+    from earmark.detection.model import for_each
     from earmark.formats.score_table import ScoreFolder
     from earmark.names import find_recordings
 
@@ -54,22 +56,26 @@ def detect(
             sizes.update({n: stated_duration(path) for n, path in files.items() if path.is_file()})
         return sum(sizes.values())
 
-    failed, done = 0, 0.0
+    def work(name: str, stream: AudioStream) -> "Events | AudioError":
+        parts = _shown(detector.stream(stream), advance, sizes[name])
+        try:
+            parts = score_folder.saving(name, parts) if score_folder else parts
+            return detector.decoder.decode_stream(parts, name)
+        except AudioError as error:
+            return error
+
+    failed = 0
     with (
         event_output(output, format, files, [*files.values(), *filter(None, [decoder])]) as send,
-        printing.progress(measure) as show,
+        printing.progress(measure) as advance,
     ):
-        for name, path in files.items():
-            parts = _shown(
-                detector.stream(AudioStream.from_file(path, channel)), show, done, sizes[name]
-            )
-            try:
-                parts = score_folder.saving(name, parts) if score_folder else parts
-                send(detector.decoder.decode_stream(parts, name))
-            except AudioError as error:
-                printing.note(f"Failed: {error}")
+        streams = {name: AudioStream.from_file(path, channel) for name, path in files.items()}
+        for result in for_each(work, streams):
+            if isinstance(result, AudioError):
+                printing.note(f"Failed: {result}")
                 failed += 1
-            done += sizes[name]
+            else:
+                send(result)
         if failed == len(files):  # An earlier result is worth more than an empty table.
             raise Exit(1)
     if failed:
@@ -78,8 +84,13 @@ def detect(
 
 
 def _shown(
-    parts: Iterable["Scores"], show: Callable[[float], None], before: float, size: float
+    parts: Iterable["Scores"], advance: Callable[[float], None], size: float
 ) -> Iterator["Scores"]:
-    for part in parts:
-        show(before + min(part.duration, size))
-        yield part
+    shown = 0.0
+    try:
+        for part in parts:
+            advance(min(part.duration, size) - shown)
+            shown = min(part.duration, size)
+            yield part
+    finally:
+        advance(size - shown)

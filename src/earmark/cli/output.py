@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from earmark.cli import printing
@@ -44,14 +44,23 @@ def event_output(
         )
     form = choose_format(format, path)
     form.check(recordings)
-    parts: list[Events] = []
-    if not path:
-        yield parts.append
-        form.write(Events.concatenate(parts), sys.stdout)
-        return
-    with writing(path) as file:  # Opened first, so that a bad path fails before the work.
-        yield parts.append
-        form.write(Events.concatenate(parts), file)
+    held: list[Events] = []
+    started = False
+
+    def send(events: Events) -> None:
+        """A table grows as results come. The other formats need them all."""
+        nonlocal started
+        if form.continuer:
+            (form.continuer if started else form.write)(events, file)
+            file.flush()
+            started = True
+        else:
+            held.append(events)
+
+    with writing(path) if path else nullcontext(sys.stdout) as file:
+        yield send
+        if not started:
+            form.write(Events.concatenate(held), file)
 
 
 def _show(events: Events) -> None:

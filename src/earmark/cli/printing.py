@@ -50,9 +50,9 @@ def as_json(data: Any) -> None:
 
 @contextmanager
 def progress(total: Callable[[], float]) -> Iterator[Callable[[float], None]]:
-    """A bar on standard error, if that is a terminal. Call the result with the amount done."""
+    """A bar on standard error, if that is a terminal. Call the result with each amount done."""
     if not sys.stderr.isatty():
-        yield lambda done: None
+        yield lambda amount: None
         return
     from rich.console import Console
     from rich.progress import Progress
@@ -60,4 +60,4 @@ def progress(total: Callable[[], float]) -> Iterator[Callable[[float], None]]:
     console = Console(stderr=True, soft_wrap=True)
     with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task("Listening", total=total() or None)
-        yield lambda done: bar.update(task, completed=done)
+        yield lambda amount: bar.advance(task, amount)

@@ -1,7 +1,6 @@
 """Decoding frame by frame: a median filter, then a threshold with or without hysteresis."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from earmark.decoding.pieces import NO_PIECES, Pieces, continued, runs
 
@@ -44,10 +43,10 @@ class MedianFilter:
 def _medians(padded: np.ndarray, reach: int) -> np.ndarray:
     if not reach:
         return padded
-    windows = sliding_window_view(padded, 2 * reach + 1, axis=1)
-    step = max(1, 2**21 // windows[:, 0].size)  # Sorting copies the windows: a few at a time.
-    starts = range(0, windows.shape[1], step)
-    return np.hstack([np.sort(windows[:, i : i + step])[..., reach].copy() for i in starts])
+    from scipy.ndimage import median_filter
+
+    # Its filter for one dimension is much the faster. The padding keeps the lanes apart.
+    return median_filter(padded.ravel(), 2 * reach + 1).reshape(padded.shape)[:, reach:-reach]
 
 
 class FrameDecoder:

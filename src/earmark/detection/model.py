@@ -2,9 +2,10 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +26,7 @@ BUILTIN = Path(__file__).parent.parent / "builtin"
 
 PathLike = str | os.PathLike[str]
 Audio = PathLike | Sequence[PathLike] | ArrayLike | AudioStream
+T = TypeVar("T")
 
 
 def model_folder(model: PathLike) -> Path:
@@ -93,10 +95,11 @@ class Model:
         self, audio: Audio, sample_rate: int | None = None, *, channel: int | None = None
     ) -> Events:
         """The events in a file, a folder, a list of either, or an array of samples."""
-        streams = _streams(audio, sample_rate, channel).items()
-        return Events.concatenate(
-            [self.decoder.decode_stream(self.stream(stream), name) for name, stream in streams]
-        )
+
+        def events(name: str, stream: AudioStream) -> Events:
+            return self.decoder.decode_stream(self.stream(stream), name)
+
+        return Events.concatenate(list(for_each(events, _streams(audio, sample_rate, channel))))
 
     def stream(self, audio: AudioStream) -> Iterator[Scores]:
         """Consecutive stretches of a recording's scores, the last of which ends with it."""
@@ -139,6 +142,14 @@ class Model:
             )
         columns = slice(None) if self.labels is labels else list(map(labels.index, self.labels))
         return logits[: max(1, len(window) // self.manifest.frame_samples), columns]
+
+
+def for_each(
+    work: Callable[[str, AudioStream], T], streams: Mapping[str, AudioStream]
+) -> Iterator[T]:
+    """Results in order. A long recording fills the cores with its windows; short ones share them."""
+    for is_short, names in groupby(streams, lambda name: streams[name].is_short):
+        yield from (in_threads if is_short else map)(lambda name: work(name, streams[name]), names)
 
 
 def _streams(audio: Audio, sample_rate: int | None, channel: int | None) -> dict[str, AudioStream]:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 UNNAMED = "event"  # The label in a file that marks one kind of sound and never names it.
 _TIMES = ("onset", "offset", "length", "file_offset")
+_UNITS = frozenset(["", "s", "(s)", "[s]", "sec", "seconds", "Hz"])
 _SUMMARY = re.compile(r"#.*|(sub|grand )?totals?\b.*|sum:?", re.IGNORECASE)
 
 
@@ -77,6 +78,8 @@ def from_frame(frame: "pandas.DataFrame") -> Events:
 def _read_rows(layout: Layout, rows: list[Row], separator: str, into: Collector, unit: str) -> None:
     at = layout.columns
     rows = [row for row in rows if not _is_furniture(row[1], layout)]
+    if at.get("recording") == 0 and any(has_audio_suffix(cells[0]) for _, cells in rows[:5]):
+        rows = [row for row in rows if not _is_remark(row[1])]
     times = [cell_at(cells, at[role]) for role in _TIMES if role in at for _, cells in rows]
     if doubt := ambiguous_number(times, separator):
         line = next(line for line, cells in rows if doubt in cells)
@@ -128,8 +131,8 @@ def _read_rows(layout: Layout, rows: list[Row], separator: str, into: Collector,
 
 
 def _is_furniture(cells: list[str], layout: Layout) -> bool:
-    """A repeated header, a comment or a total."""
-    if cells == layout.header:
+    """A repeated header, a row of units, a comment or a total."""
+    if cells == layout.header or (len(cells) > 2 and _UNITS.issuperset(cells)):
         return True
     if not _SUMMARY.fullmatch(cells[0]) or has_audio_suffix(cells[0]):
         return False
@@ -137,6 +140,13 @@ def _is_furniture(cells: list[str], layout: Layout) -> bool:
     return not (first_is_label and any(cells[1:])) and not (
         layout.columns.get("recording") == 0 and cell_at(cells, layout.columns.get("label"))
     )
+
+
+def _is_remark(cells: list[str]) -> bool:
+    """Among names of audio files, a lone sentence or ruled line is not a recording."""
+    if any(cells[1:]) or has_audio_suffix(cells[0]):
+        return False
+    return " " in cells[0] or not any(map(str.isalnum, cells[0]))
 
 
 def _numbers(

@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise EarmarkError(f"{path} is over the limit of 2 GiB for one table. Split it.")
-        # A table is mostly digits: too little text to tell more encodings apart, or to judge as prose.
+        # A table has too little text to tell more encodings apart, or to be judged as prose.
         text = from_bytes(path.read_bytes(), threshold=9, cp_isolation=ENCODINGS).best()
     except OSError as error:
         raise EarmarkError(f"{path}: {error.strerror}.") from None

@@ -19,6 +19,7 @@ class Format(NamedTuple):
     writer: Callable[[Events, TextIO], None]
     one_recording: bool = False
     needs_times: bool = False
+    continuer: Callable[[Events, TextIO], None] | None = None  # Adds rows to what was written.
 
     def check(self, recordings: Collection[str]) -> None:
         if self.one_recording and len(recordings) > 1:
@@ -37,10 +38,15 @@ class Format(NamedTuple):
         self.writer(events, file)
 
 
+def _table(suffix: str, separator: str) -> Format:
+    writer = partial(event_table.write, separator=separator)
+    return Format(suffix, writer, continuer=partial(writer, header=False))
+
+
 # Longer suffixes come before those that they end with.
 FORMATS = {
-    "tsv": Format(".tsv", event_table.write),
-    "csv": Format(".csv", partial(event_table.write, separator=",")),
+    "tsv": _table(".tsv", "\t"),
+    "csv": _table(".csv", ","),
     "label-studio": Format(".label-studio.json", label_studio.write),
     "json": Format(".json", json_table.write),
     "raven": Format(".selections.txt", raven.write, needs_times=True),

@@ -83,8 +83,11 @@ def best_f1(tally: Tally, positives: np.ndarray, weights: Weights) -> Figures:
         rates = _rates(hits, false_alarms, total[0] - hits)
         at = np.nan_to_num(rates["f1"]).argmax()
         best[:, column] = thresholds[at], rates["precision"][at], rates["recall"][at]
-        gains = np.flatnonzero(np.diff(hits) > 0) + 1
-        figures.curves[column] = rates["recall"][gains], rates["precision"][gains]
+        # Recall can fall again as detections merge. The curve has the best precision at each.
+        precision = np.zeros(hits.max() + 1)
+        np.maximum.at(precision, hits, rates["precision"])
+        envelope = np.maximum.accumulate(precision[::-1])[::-1]
+        figures.curves[column] = np.arange(len(envelope)) / max(total[0], 1), envelope
     figures.overall = class_mean(figures.per_label)
     figures.label_details = dict(zip(("threshold", "precision", "recall"), best, strict=True))
     return figures

@@ -31,5 +31,5 @@ class Recipe(Settings):
     validation: ValidationSettings = ValidationSettings()
     # The network sees 3 s each way, so long windows need to overlap only a little. A floor of 0
     # fades from one to the next.
-    offline: Profile = Profile(window=40, hop=36, floor=0)
+    offline: Profile = Profile(window=60, hop=56, floor=0)
     live: Profile = Profile(window=4, hop=1, floor=0)
