@@ -4,10 +4,16 @@ import os
 import subprocess
 import sys
 import time
+import wave
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+
+from earmark.audio import read_audio
+
 EARMARK = [sys.executable, "-m", "earmark"]
+EXAMPLE = Path(__file__).parent.parent / "examples/example.flac"
 DATA = Path(os.environ.get("EARMARK_TEST_DATA", Path(__file__).parent.parent.parent / "shared"))
 
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.
@@ -41,3 +47,15 @@ def timed(call, repeats=5):
         call()
         seconds.append(time.perf_counter() - start)
     return median(seconds)
+
+
+def write_wav(path, seconds, rate=16000, channels=1):
+    """The example, again and again, at changing levels."""
+    sound, rng = read_audio(EXAMPLE, rate), np.random.default_rng(0)
+    path.parent.mkdir(exist_ok=True)
+    with wave.open(str(path), "wb") as file:
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
+        for _ in range(seconds // 10):
+            part = np.roll(sound, rng.integers(len(sound))) * rng.uniform(3000, 30000)
+            file.writeframes(np.repeat(part.astype("<i2"), channels).tobytes())
+    return path

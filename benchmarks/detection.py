@@ -4,29 +4,12 @@ python benchmarks/detection.py
 """
 
 import tempfile
-import wave
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-from common import EARMARK, run, timed
+from common import EARMARK, run, timed, write_wav
 
 import earmark
-from earmark.audio import read_audio
-
-EXAMPLE = Path(__file__).parent.parent / "examples/example.flac"
-
-
-def write_wav(path, seconds, rate=16000, channels=1):
-    """The example, again and again, at changing levels."""
-    sound, rng = read_audio(EXAMPLE, rate), np.random.default_rng(0)
-    path.parent.mkdir(exist_ok=True)
-    with wave.open(str(path), "wb") as file:
-        file.setparams((channels, 2, rate, 0, "NONE", ""))
-        for _ in range(seconds // 10):
-            part = np.roll(sound, rng.integers(len(sound))) * rng.uniform(3000, 30000)
-            file.writeframes(np.repeat(part.astype("<i2"), channels).tobytes())
-    return path
 
 
 def report(name, audio_seconds, seconds, megabytes=None):

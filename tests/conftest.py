@@ -23,6 +23,14 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """No test touches the user's cache, and none can reach the models' real addresses."""
+    monkeypatch.setenv("EARMARK_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setenv("EARMARK_MODEL_MIRROR", "disabled://")
+    return tmp_path / ".cache"
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(os.environ.get("EARMARK_TEST_DATA", ROOT.parent / "shared"))

@@ -8,7 +8,7 @@ from helpers import RATE
 
 import earmark
 from earmark.audio import read_audio
-from earmark.detection.model import BUILTIN
+from earmark.pretrained.cache import BUILTIN
 
 
 def test_the_example(builtin, example):
@@ -72,16 +72,13 @@ def test_a_clip_scores_the_same_alone_and_in_a_batch(builtin, example, tmp_path)
 
 
 def test_its_pytorch_weights_match_its_graph(builtin, example):
-    from earmark.networks.folder import load_network
-    from earmark.networks.runtime import TorchRuntime
-
-    in_torch = earmark.Model.load("builtin", runtime=TorchRuntime(load_network(BUILTIN)))
+    in_torch = earmark.load_model(runtime="torch")
     assert in_torch.score(example).values == pytest.approx(builtin.score(example).values, abs=1e-3)
 
 
 def test_detection_loads_no_heavy_library_and_sends_no_telemetry(example):
     program = (
-        "import os, sys, earmark.cli; os.environ.pop('ORT_DISABLE_TELEMETRY', None);"
+        "import os, sys; os.environ.pop('ORT_DISABLE_TELEMETRY', None); import earmark.cli;"
         f"earmark.detect({str(example)!r});"
         "assert not {'torch', 'numba', 'pandas', 'matplotlib'} & set(sys.modules);"
         "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'"

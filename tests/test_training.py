@@ -9,7 +9,9 @@ import torch
 from helpers import RATE, bursts, write, write_audio
 
 import earmark
+from earmark.networks.folder import load_network
 from earmark.networks.frontend import LogMel, MelSettings
+from earmark.pretrained.cache import BUILTIN
 from earmark.recipes import find_recipe
 from earmark.synthesis import effects
 from earmark.synthesis.activity import as_events, loud_spans
@@ -107,6 +109,7 @@ def test_the_builtin_model_was_made_by_its_recipe(builtin):
     stored = builtin.manifest.provenance["recipe"]
     recipe = find_recipe("builtin")
     assert recipe.model_dump(mode="json", include=set(stored)) == stored
+    assert recipe.network == load_network(BUILTIN).settings
     assert (recipe.offline, recipe.live) == (builtin.manifest.offline, builtin.manifest.live)
 
 
@@ -118,6 +121,7 @@ def data(cli):
 
 
 def test_a_model_learns_and_detects(cli, data):
+    torch.set_num_threads(1)  # So small a network is slower on several.
     status, out, err = cli("train", "data", "-o", "model", "--recipe", "tiny.toml")
     assert status == 0 and "psds1_macro" in out, err
     sound = 0.2 * (bursts(6, [(1, 1.8)], hertz=310) + bursts(6, [(4, 4.8)], hertz=3100))

@@ -6,7 +6,7 @@ from helpers import simulated_system, write_scores
 
 import earmark
 from earmark import Decoder, Events, Scores
-from earmark.detection.model import BUILTIN
+from earmark.pretrained.cache import BUILTIN
 
 TRUTH, SCORES, DURATIONS = simulated_system(0, count=20)
 

@@ -14,6 +14,7 @@ from earmark.detection.windows import stitch, windows
 def test_streamed_stitching_equals_the_obvious_way(data, length, count, floor):
     hop = data.draw(st.integers(1, length))
     mode = data.draw(st.sampled_from(["mean", "max"]))
+    past_end = data.draw(st.booleans())
     cuts = sorted(data.draw(st.lists(st.integers(0, count), max_size=5)))
     samples = np.random.default_rng(count).normal(size=count)
 
@@ -21,7 +22,7 @@ def test_streamed_stitching_equals_the_obvious_way(data, length, count, floor):
         return (window + window.sum() + np.arange(length))[:, None]
 
     opinions = [[] for _ in range(count + length)]
-    for start in range(0, count, hop):
+    for start in range(0, count if past_end else max(1, count - length + hop), hop):
         logits = network(np.pad(samples, (0, length))[start : start + length])
         for k in range(length):
             triangle = 1 - abs(2 * k / max(1, length - 1) - 1)
@@ -32,7 +33,7 @@ def test_streamed_stitching_equals_the_obvious_way(data, length, count, floor):
         else np.average([v for v, _ in own], weights=[w for _, w in own])
         for own in opinions[:count]
     ]
-    cut = windows(np.split(samples, cuts), length, hop, None)
+    cut = windows(np.split(samples, cuts), length, hop, None, past_end)
     found = np.concatenate(list(stitch(map(network, cut), length, hop, mode, floor)))
     assert found[:count, 0] == pytest.approx(expected)
 

@@ -3,6 +3,7 @@
 Each name is imported when it is first used, so a program loads only the libraries that it needs.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from earmark.metrics.estimates import OperatingPoints
     from earmark.metrics.evaluation import compare, evaluate
     from earmark.scores import Scores
+
+# ONNX Runtime's official builds report usage to Microsoft unless told otherwise before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [

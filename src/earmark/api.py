@@ -1,41 +1,66 @@
 """The calls that join the layers: each picks a runtime or a recipe, and hands over."""
 
-import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from earmark.detection.ensemble import ensemble
 from earmark.detection.manifest import ProfileName
-from earmark.detection.model import Audio, Model, PathLike, model_folder
+from earmark.detection.model import Audio, Model, PathLike
+from earmark.detection.runtime import OnnxRuntime
 from earmark.errors import EarmarkError
 from earmark.events import Events
-
-
-def _need_train_extra(job: str) -> None:
-    if not all(map(importlib.util.find_spec, ("torch", "lightning", "onnxscript", "safetensors"))):
-        raise EarmarkError(f"{job} needs PyTorch. In Earmark's folder, run: pip install '.[train]'")
+from earmark.pretrained.cache import int8_graph, model_folder, need_train_extra
 
 
 def load_model(
-    model: PathLike = "builtin", *, device: str = "cpu", profile: ProfileName = "offline"
+    model: PathLike | Sequence[PathLike] = "builtin",
+    *,
+    device: str = "cpu",
+    runtime: Literal["onnx", "torch"] | None = None,
+    precision: Literal["float32", "half", "int8"] | None = None,
+    profile: ProfileName = "offline",
 ) -> Model:
-    """`builtin`, or a model folder. The CPU runs ONNX Runtime, and any other device PyTorch."""
+    """A model by its name or folder, or a list of those as an ensemble.
+
+    A published model is downloaded the first time that it is named. The CPU runs ONNX Runtime in
+    float32, and any other device PyTorch in half precision, unless told otherwise.
+    """
+    runtime = runtime or ("onnx" if device == "cpu" and precision != "half" else "torch")
+    precision = precision or ("float32" if device.startswith("cpu") else "half")
     if profile not in ("offline", "live"):
         raise EarmarkError(f"There is no profile {profile!r}. Choose offline or live.")
-    if device == "cpu":
-        return Model.load(model, profile)
-    _need_train_extra(f"The device {device!r}")
-    from earmark.networks.folder import load_network
-    from earmark.networks.runtime import TorchRuntime
+    possible = {"onnx": ("float32", "int8") * (device == "cpu"), "torch": ("float32", "half")}
+    if precision not in possible.get(runtime, ()):
+        raise EarmarkError(
+            f"{runtime} cannot run in {precision} on {device}. onnx runs float32 or int8 on the "
+            "cpu, and torch runs float32 or half on any device."
+        )
+    if runtime == "torch":
+        need_train_extra(f"Running PyTorch on {device!r}")
 
-    return Model.load(model, profile, TorchRuntime(load_network(model_folder(model)), device))
+    def load(folder: Path) -> Model:
+        if runtime == "torch":
+            from earmark.networks.folder import load_network
+            from earmark.networks.runtime import TorchRuntime
+
+            return Model.load(
+                folder, profile, TorchRuntime(load_network(folder), device, precision == "half")
+            )
+        return Model.load(
+            folder, profile, OnnxRuntime(int8_graph(folder)) if precision == "int8" else None
+        )
+
+    names = [model] if isinstance(model, str | os.PathLike) else model
+    return ensemble([load(model_folder(name)) for name in names])
 
 
 def detect(
     audio: Audio,
     sample_rate: int | None = None,
     *,
-    model: PathLike | Model = "builtin",
+    model: PathLike | Sequence[PathLike] | Model = "builtin",
     device: str = "cpu",
     channel: int | None = None,
     labels: Sequence[str] | None = None,
@@ -55,7 +80,7 @@ def train(
     data: PathLike, output: PathLike, *, recipe: PathLike, seed: int = 0, steps: int | None = None
 ) -> Model:
     """Train a model by `recipe`, a name or a TOML file, and save it in the new folder `output`."""
-    _need_train_extra("Training")
+    need_train_extra("Training")
     from earmark.recipes import find_recipe
     from earmark.training.run import run
 

@@ -13,15 +13,17 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def in_threads(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-    """Like `map`, on several cores, and never far ahead of its reader."""
+def in_threads(
+    work: Callable[[A], B], items: Iterable[A], threads: int | None = None
+) -> Iterator[B]:
+    """Like `map`, on several cores or on so many `threads`, and never far ahead of its reader."""
     items = iter(items)
     first = list(islice(items, 2))
     if len(first) < 2:
         yield from map(work, first)
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, MOST_THREADS)
+    threads = threads or min(cores or 1, MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[B]] = deque()
         for item in chain(first, items):

@@ -31,6 +31,18 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Like `replacing`, for a folder that must not hold anything yet."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise EarmarkError(f"{path} already exists. Choose a new folder, or remove it.")
+    with replacing(path) as draft:
+        draft.mkdir()
+        yield draft
+        if path.is_dir():  # Windows cannot rename onto an empty folder.
+            path.rmdir()
+
+
 def _open_text(path: Path) -> TextIO:
     return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from earmark import __version__
-from earmark.cli import decoding, detection, evaluation, labels, training
+from earmark.cli import decoding, detection, evaluation, labels, models, training
 from earmark.cli.printing import note
 from earmark.errors import AudioError, EarmarkError, EarmarkWarning
 
@@ -23,6 +23,7 @@ app.command()(decoding.tune)
 app.command()(decoding.decode)
 app.command()(training.train)
 app.add_typer(labels.app, name="labels")
+app.add_typer(models.app, name="models")
 
 
 def _print_version(asked: bool) -> None:

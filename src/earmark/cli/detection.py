@@ -18,7 +18,13 @@ FILES_MEASURED = 200  # For more files than this, the bar counts files and not s
 
 def detect(
     audio: Annotated[list[Path], Argument(help="Audio or video files, or folders of them.")],
-    model: Annotated[str, Option(help="builtin, or a model folder.")] = "builtin",
+    model: Annotated[
+        list[str] | None,
+        Option(
+            help="A name from `earmark models list`, or a folder. Several make an ensemble.",
+            show_default="builtin",
+        ),
+    ] = None,
     output: options.Output = None,
     format: options.Format = None,
     scores: Annotated[Path | None, Option(help="Also write frame scores into this folder.")] = None,
@@ -32,12 +38,21 @@ def detect(
         Literal["offline", "live"], Option(help="Which of the model's windows and decoders to use.")
     ] = "offline",
     device: Annotated[str, Option(help="cpu, or a PyTorch device such as cuda.")] = "cpu",
+    runtime: Annotated[
+        Literal["onnx", "torch"] | None,
+        Option(help="By default, onnx on the CPU and torch elsewhere."),
+    ] = None,
+    precision: Annotated[
+        Literal["float32", "half", "int8"] | None,
+        Option(
+            help="By default, float32 on the CPU and half elsewhere. int8 speeds up transformers."
+        ),
+    ] = None,
 ) -> None:
     """Find the sounds in recordings."""
     from earmark.api import load_model
     from earmark.audio import AudioStream, stated_duration
     from earmark.cli.output import event_output, refuse_same_folder
-    from earmark.detection.model import for_each
     from earmark.formats.score_table import ScoreFolder
     from earmark.names import find_recordings
 
@@ -45,9 +60,9 @@ def detect(
         raise EarmarkError(f"There is no file or folder {some(audio)}.")
     refuse_same_folder(output, scores)
     files = find_recordings(audio)
-    detector = load_model(model, device=device, profile=profile).using(
-        labels=labels, threshold=threshold, decoder=decoder, hop=hop, stitch=stitch
-    )
+    detector = load_model(
+        model or "builtin", device=device, runtime=runtime, precision=precision, profile=profile
+    ).using(labels=labels, threshold=threshold, decoder=decoder, hop=hop, stitch=stitch)
     score_folder = ScoreFolder(scores, files) if scores else None
     sizes = dict.fromkeys(files, 1.0)
 
@@ -70,7 +85,7 @@ def detect(
         printing.progress(measure) as advance,
     ):
         streams = {name: AudioStream.from_file(path, channel) for name, path in files.items()}
-        for result in for_each(work, streams):
+        for result in detector.for_each(work, streams):
             if isinstance(result, AudioError):
                 printing.note(f"Failed: {result}")
                 failed += 1

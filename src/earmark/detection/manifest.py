@@ -28,6 +28,8 @@ class Profile(Settings):
     hop: float = Field(gt=0)
     stitch: Literal["mean", "max"] = "mean"
     floor: float = Field(0.3, ge=0, le=1)
+    # Go on starting windows after one has reached the end, as RealDESED's own code does.
+    past_end: bool = False
 
     @model_validator(mode="after")
     def _leaves_no_gap(self) -> Self:
@@ -38,16 +40,20 @@ class Profile(Settings):
 
 class Manifest(Settings):
     format_version: Literal[1] = 1
-    labels: tuple[str, ...] = Field(min_length=1)
+    labels: tuple[str, ...]  # None at all for a backbone without a head.
     sample_rate: int = Field(ge=1_000, le=10_000_000)
     frame_samples: int = Field(gt=0)
     first_frame_offset: int = 0  # The sample at which frame 0 begins.
     variable_length: bool  # Whether the graph takes any whole number of frames.
     offline: Profile
     live: Profile
-    # `networks` builds the PyTorch network from these two. Detection needs only the graph.
+    parameters: int | None = None
+    macs: int | None = None  # Multiply-accumulates for 10 s, without the front end.
+    # `networks` builds the PyTorch network from these four. Detection needs only the graph.
     front_end: dict[str, Any] = {}
     architecture: dict[str, Any] = {}
+    frozen: dict[str, Any] | None = None
+    attention: bool = False
     provenance: dict[str, Any] = {}
 
 

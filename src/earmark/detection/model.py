@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -22,20 +23,9 @@ from earmark.names import find_recordings, pick_labels
 from earmark.scores import Scores
 from earmark.times import SECOND
 
-BUILTIN = Path(__file__).parent.parent / "builtin"
-
 PathLike = str | os.PathLike[str]
 Audio = PathLike | Sequence[PathLike] | ArrayLike | AudioStream
 T = TypeVar("T")
-
-
-def model_folder(model: PathLike) -> Path:
-    folder = BUILTIN if model == "builtin" else Path(model)
-    if not (folder / MANIFEST).is_file():
-        raise EarmarkError(
-            f"There is no model {str(model)!r}. Give 'builtin', or a folder that holds {MANIFEST}."
-        )
-    return folder
 
 
 class Model:
@@ -54,12 +44,17 @@ class Model:
 
     @classmethod
     def load(
-        cls, model: PathLike, profile: ProfileName = "offline", runtime: Runtime | None = None
+        cls, folder: Path, profile: ProfileName = "offline", runtime: Runtime | None = None
     ) -> "Model":
-        folder = model_folder(model)
         manifest = Manifest.load(folder / MANIFEST)
+        if not manifest.labels:
+            raise EarmarkError(f"{folder} is a backbone without classes, so it cannot detect.")
         decoder = Decoder.load(folder / decoder_file(profile))
         return cls(manifest, runtime or OnnxRuntime(folder / GRAPH), decoder, profile)
+
+    @property
+    def _threads(self) -> int | None:
+        return getattr(self.runtime, "concurrency", None)
 
     def using(
         self,
@@ -99,7 +94,21 @@ class Model:
         def events(name: str, stream: AudioStream) -> Events:
             return self.decoder.decode_stream(self.stream(stream), name)
 
-        return Events.concatenate(list(for_each(events, _streams(audio, sample_rate, channel))))
+        return Events.concatenate(
+            list(self.for_each(events, _streams(audio, sample_rate, channel)))
+        )
+
+    def for_each(
+        self, work: Callable[[str, AudioStream], T], streams: Mapping[str, AudioStream]
+    ) -> Iterator[T]:
+        """Results in order. A long recording fills the runtime by itself; short ones share it."""
+
+        def one(name: str) -> T:
+            return work(name, streams[name])
+
+        for is_short, names in groupby(streams, lambda name: streams[name].is_short):
+            run = partial(in_threads, threads=self._threads) if is_short else map
+            yield from run(one, names)
 
     def stream(self, audio: AudioStream) -> Iterator[Scores]:
         """Consecutive stretches of a recording's scores, the last of which ends with it."""
@@ -112,8 +121,14 @@ class Model:
         # Windows start on a frame, or else their frames could not be laid over each other.
         hop = min(frames, max(1, round(self.profile.hop * rate / frame)))
         blocks = audio.resampled(rate)
-        cut = windows(blocks, length, hop * frame, frame if manifest.variable_length else None)
-        logits = in_threads(self._logits, cut)
+        cut = windows(
+            blocks,
+            length,
+            hop * frame,
+            frame if manifest.variable_length else None,
+            self.profile.past_end,
+        )
+        logits = in_threads(self._logits, cut, self._threads)
         stitched = stitch(logits, frames, hop, self.profile.stitch, self.profile.floor)
 
         first, part = 0, next(stitched)
@@ -142,14 +157,6 @@ class Model:
             )
         columns = slice(None) if self.labels is labels else list(map(labels.index, self.labels))
         return logits[: max(1, len(window) // self.manifest.frame_samples), columns]
-
-
-def for_each(
-    work: Callable[[str, AudioStream], T], streams: Mapping[str, AudioStream]
-) -> Iterator[T]:
-    """Results in order. A long recording fills the cores with its windows; short ones share them."""
-    for is_short, names in groupby(streams, lambda name: streams[name].is_short):
-        yield from (in_threads if is_short else map)(lambda name: work(name, streams[name]), names)
 
 
 def _streams(audio: Audio, sample_rate: int | None, channel: int | None) -> dict[str, AudioStream]:

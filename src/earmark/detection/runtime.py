@@ -1,8 +1,7 @@
 """What runs a network. The plain install has ONNX Runtime; `networks` has the PyTorch one."""
 
-import os
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,19 +9,24 @@ from earmark.errors import EarmarkError
 
 
 class Runtime(Protocol):
+    """Called from several threads: one a core, or as many as its attribute `concurrency` says."""
+
     def __call__(self, samples: np.ndarray, /) -> np.ndarray:
         """float32 (batch, samples) to logits (batch, frames, labels)."""
+
+
+def import_onnxruntime() -> Any:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # For the builds that do not read the environment.
+    return onnxruntime
 
 
 class OnnxRuntime:
     """Runs each call on one core. `Model` runs several windows at once, which scales better."""
 
     def __init__(self, graph: Path) -> None:
-        # Its official builds report usage to Microsoft unless told otherwise before they load.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
+        onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.enable_mem_pattern = False  # It would keep a plan for every length of clip.

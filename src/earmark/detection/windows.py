@@ -14,13 +14,12 @@ _LEAST_WEIGHT = (
 
 
 def windows(
-    blocks: Iterable[np.ndarray], length: int, hop: int, frame: int | None
+    blocks: Iterable[np.ndarray], length: int, hop: int, frame: int | None, past_end: bool = False
 ) -> Iterator[np.ndarray]:
-    """Windows of `length` samples that start every `hop` samples.
+    """Windows of `length` samples that start every `hop`, until one reaches the end.
 
-    For a network of fixed length, `frame` is None: a window starts at every hop before the end,
-    and is padded with zeros. For one that takes any whole number of frames, the first window to
-    reach the end is the last, and is only filled up to a whole frame.
+    That one is padded with zeros, or for a network that takes any whole number of frames, only
+    filled up to a `frame`. With `past_end`, a window starts at every hop before the end.
     """
     parts: list[np.ndarray] = []
     count = 0
@@ -34,10 +33,14 @@ def windows(
                 held = held[hop:]
             parts, count = [held], len(held)
     held = np.concatenate(parts)
-    if frame:
-        yield np.pad(held, (0, -count % frame), "edge")  # Zeros would click after an offset.
-    else:
-        yield from (np.pad(held[i:], (0, length - count + i)) for i in range(0, count, hop))
+    for start in range(0, count, hop) if past_end else [0]:
+        tail = held[start:]
+        # After a constant offset zeros would click, but networks of fixed length learned on them.
+        yield (
+            np.pad(tail, (0, -len(tail) % frame), "edge")
+            if frame
+            else np.pad(tail, (0, length - len(tail)))
+        )
 
 
 def stitch(

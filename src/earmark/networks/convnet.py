@@ -5,6 +5,7 @@ It looks a few seconds each way and no further, so it takes windows of any lengt
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class ConvNetSettings:
+    name: Literal["convnet"] = "convnet"
     # For each layer: channels, stride in time, stride in frequency.
     layers: tuple[tuple[int, int, int], ...] = (
         (32, 2, 2),
@@ -30,6 +32,9 @@ class ConvNetSettings:
     def stride(self) -> int:
         """Mel frames in one output frame."""
         return math.prod(time for _, time, _ in self.layers)
+
+    def build(self, bands: int) -> "ConvNet":
+        return ConvNet(self, bands)
 
 
 class ConvNet(nn.Module):

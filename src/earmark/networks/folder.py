@@ -3,68 +3,102 @@
 import json
 import logging
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import onnx
 import safetensors.torch
 import torch
+from onnxscript import optimizer
 from pydantic import TypeAdapter
+from safetensors import SafetensorError
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from earmark.detection.manifest import GRAPH, MANIFEST, WEIGHTS, Manifest
+from earmark.errors import EarmarkError
+from earmark.networks.frontend import LogMel
 from earmark.networks.network import Network, NetworkSettings
-
-
-def describe(network: Network, **fields: Any) -> Manifest:
-    """The manifest of `network`, given the fields that it cannot know: labels and profiles."""
-    settings = network.settings
-    return Manifest(
-        sample_rate=settings.sample_rate,
-        frame_samples=settings.frame_samples,
-        variable_length=True,
-        front_end=asdict(settings.front_end),
-        architecture={"name": "convnet", **asdict(settings.architecture)},
-        **fields,
-    )
 
 
 def load_network(folder: Path) -> Network:
     manifest = Manifest.load(folder / MANIFEST)
-    fields = manifest.model_dump(include={"sample_rate", "front_end", "architecture"})
-    network = Network(TypeAdapter(NetworkSettings).validate_python(fields), len(manifest.labels))
-    network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+    try:
+        stored = manifest.model_dump(include={field.name for field in fields(NetworkSettings)})
+        network = Network(
+            TypeAdapter(NetworkSettings).validate_python(stored), len(manifest.labels)
+        )
+        network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+    except (ValueError, RuntimeError, SafetensorError) as error:
+        raise EarmarkError(f"{folder} cannot be loaded in PyTorch: {error!s:.500}") from None
     return network.eval()
 
 
-def save_network(network: Network, manifest: Manifest, folder: Path) -> None:
-    """Write the manifest, the weights, and a graph that reads those same weights."""
+def save_network(network: Network, folder: Path, **described: Any) -> Manifest:
+    """Write the weights, a graph that reads those same weights, and the manifest.
+
+    `described` has what the network cannot know about itself: labels, profiles and provenance.
+    """
+    settings, network = network.settings, network.cpu().eval()
+    manifest = Manifest(
+        **asdict(settings),
+        frame_samples=settings.frame_samples,
+        variable_length=settings.variable_length,
+        parameters=sum(parameter.numel() for parameter in network.parameters()),
+        macs=count_macs(network),
+        **described,
+    )
     folder.mkdir(parents=True, exist_ok=True)
-    manifest.save(folder / MANIFEST)
-    state = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    weights = safetensors.torch.save(state)
-    (folder / WEIGHTS).write_bytes(weights)
-    graph = _export(network)
+    graph = _export(network, round(manifest.offline.window * settings.sample_rate))
+    weights = safetensors.torch.save(
+        {name: t.contiguous() for name, t in network.state_dict().items()}
+    )
     _point_at(graph, weights)
+    (folder / WEIGHTS).write_bytes(weights)
     (folder / GRAPH).write_bytes(graph.SerializeToString())
+    manifest.save(folder / MANIFEST)
+    return manifest
 
 
-def _export(network: Network) -> onnx.ModelProto:
-    frame = network.settings.frame_samples
-    dynamic = torch.export.Dim.AUTO
+def count_macs(network: Network) -> int:
+    """In the matrix products and convolutions for 10 s, without the front ends."""
+    samples = torch.zeros(1, 10 * network.settings.sample_rate)
+    # The counter does not see into the fused kernels for attention.
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        network(samples)
+        whole = counter.get_total_flops()
+        for module in network.modules():
+            if isinstance(module, LogMel):
+                module(samples)
+        return (2 * whole - counter.get_total_flops()) // 2
+
+
+def _export(network: Network, window: int) -> onnx.ModelProto:
+    dynamic = {0: torch.export.Dim.AUTO}
+    if network.settings.variable_length:
+        dynamic[1], window = torch.export.Dim.AUTO, 100 * network.settings.frame_samples
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            network.cpu().eval(),
-            (torch.zeros(2, 100 * frame),),
+            network,
+            (torch.zeros(2, window),),
             dynamo=True,
-            dynamic_shapes=({0: dynamic, 1: dynamic},),
+            dynamic_shapes=(dynamic,),
             input_names=["samples"],
             output_names=["logits", "embeddings"],
             optimize=False,  # It would fold the weights into new ones. The runtime does that.
             verbose=False,
         )
     assert program
+    # Settling types and shapes lets the runtime fuse more. Weights must stay as they are stored.
+    optimizer.fold_constants(
+        program.model,
+        input_size_limit=8,
+        output_size_limit=4096,
+        should_fold=lambda node: False if node.op_type == "Transpose" else None,
+    )
+    optimizer.remove_unused_nodes(program.model)
     graph = program.model_proto
     # The exporter notes source files' paths, which must not travel with a shared model.
     parts: list[Any] = [graph, graph.graph, *graph.graph.node, *graph.graph.value_info]

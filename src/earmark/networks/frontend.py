@@ -1,30 +1,56 @@
 """The front end: samples to log-mel frames. It is exported with the network."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+_TAPERS = {
+    "hann": lambda n: np.hanning(n + 1)[:-1],
+    "hamming": lambda n: np.hamming(n + 1)[:-1],
+    "symmetric hann": np.hanning,
+    "symmetric hamming": np.hamming,
+    "povey": lambda n: np.hanning(n) ** 0.85,
+}
+
 
 @dataclass(frozen=True)
 class MelSettings:
+    """The defaults are the built-in model's. Levels are natural logarithms."""
+
     window: int = 512  # Samples.
     hop: int = 160
+    fft: int | None = None  # The window's length, unless given.
+    taper: Literal["hann", "hamming", "symmetric hann", "symmetric hamming", "povey"] = "hann"
+    # "hop" centres frame i on the i-th hop. "centred" centres it on the hop's first sample, with
+    # the signal mirrored. "kaldi" pads nothing, and takes each frame's mean away.
+    framing: Literal["hop", "centred", "kaldi"] = "hop"
+    preemphasis: float = 0.0
+    gain: float = 1 / 128  # With the default taper, a sine at full scale has a power of 1.
+    magnitude: bool = False  # Instead of power.
     bands: int = 64
+    scale: Literal["htk", "kaldi", "slaney"] = "htk"
     low_hz: float = 40.0
     high_hz: float = 7800.0
-    floor: float = 1e-10  # Power, where a sine at full scale has 1.
-    mean: float = -15.0  # Of the natural logarithm, for scaling.
+    first_bin: int = 2  # A constant offset falls into the two bins before, and should be silence.
+    added: float = 1e-10  # To each band, before the logarithm.
+    floor: float = 0.0  # Or instead, the least that a band can be.
+    ceiling: float | None = None  # The highest level.
+    span: float | None = None  # Levels further than this under the clip's highest are raised.
+    mean: float = -15.0
     deviation: float = 4.0
+    min_max: bool = False  # Then stretch each clip to span -1 to 1.
 
     def __post_init__(self) -> None:
-        if self.window % 4 or self.hop % 2 or not 0 < self.hop <= self.window:
-            raise ValueError("the window must be a multiple of 4, and the hop even and no longer")
+        size = self.fft or self.window
+        if size % 4 or self.window % 2 or self.hop % 2 or not 0 < self.hop <= self.window <= size:
+            raise ValueError("hop <= window <= fft must all be even, and fft a multiple of 4")
 
 
 class LogMel(nn.Module):
-    """(batch, samples) to (batch, frames, bands). Frame i is centred on the i-th hop.
+    """(batch, samples) to (batch, frames, bands), always in float32.
 
     The Fourier transform is a matrix product, which every runtime and device is quick at. One step
     of the FFT halves it: from the transforms E and O of the even and the odd samples, E + O is the
@@ -32,42 +58,90 @@ class LogMel(nn.Module):
     """
 
     fourier: Tensor
-    lower: Tensor
-    upper: Tensor
+    filters: Tensor
 
     def __init__(self, settings: MelSettings, sample_rate: int) -> None:
         super().__init__()
         self.settings = settings
-        half = settings.window // 4 + 1
-        taper = np.hanning(settings.window + 1)[:-1]
-        waves = np.fft.rfft(np.diag(taper * 2 / taper.sum()))[:, :half]
+        size = settings.fft or settings.window
+        half = size // 4 + 1
+        taper = settings.gain * _TAPERS[settings.taper](settings.window)
+        waves = np.fft.rfft(np.diag(taper), size)[:, :half]
         waves = np.hstack([waves.real, waves.imag])
-        filters = _mel_filters(settings, sample_rate)
-        filters[:2] = 0  # A constant offset falls into these two bins, and should be silence.
+        filters = _mel_filters(settings, np.fft.rfftfreq(size, 1 / sample_rate))
+        filters[: settings.first_bin] = 0
         filters[half - 1] /= 2  # The middle bin is in both halves.
         for name, array in {
-            "fourier": np.hstack([waves[0::2], waves[1::2]]).T[:, None],
-            "lower": np.tile(filters[:half].T, 2),
-            "upper": np.tile(filters[::-1][:half].T, 2),
+            "fourier": np.stack([waves[0::2].T, waves[1::2].T])[:, :, None],
+            "filters": np.stack([filters[:half].T, filters[::-1][:half].T]),
         }.items():
             self.register_buffer(name, torch.tensor(array).float().contiguous(), persistent=False)
 
     def forward(self, samples: Tensor) -> Tensor:
-        margin = (self.settings.window - self.settings.hop) // 2
-        padded = nn.functional.pad(samples[:, None], (margin, margin), mode="replicate")
-        even, odd = (
-            nn.functional.conv1d(padded[..., i::2], waves, stride=self.settings.hop // 2)
-            for i, waves in enumerate(self.fourier.chunk(2))
+        with torch.autocast(samples.device.type, enabled=False):
+            even, odd = self._half_transforms(samples[:, None])
+            lower = self.filters[0] @ self._strength(even + odd)
+            return self._level(lower + self.filters[1] @ self._strength(even - odd)).transpose(1, 2)
+
+    def _half_transforms(self, samples: Tensor) -> list[Tensor]:
+        settings, pad = self.settings, nn.functional.pad
+        x = (
+            pad(samples, (1, 0))
+            if settings.framing == "kaldi" and settings.preemphasis
+            else samples
         )
-        lower, upper = even + odd, even - odd
-        mel = self.lower @ (lower * lower) + self.upper @ (upper * upper)
-        level = torch.log(mel + self.settings.floor).transpose(1, 2)
-        return (level - self.settings.mean) / self.settings.deviation
+        if settings.preemphasis:
+            x = x[..., 1:] - settings.preemphasis * x[..., :-1]
+        if settings.framing == "hop":
+            x = pad(x, [(settings.window - settings.hop) // 2] * 2, mode="replicate")
+        elif settings.framing == "centred":
+            x = pad(x, [settings.window // 2] * 2, mode="reflect")
+        halves = [
+            nn.functional.conv1d(own, self.fourier[i], stride=settings.hop // 2)
+            for i, own in enumerate((x[..., :-1:2], x[..., 1::2]))
+        ]
+        if settings.framing == "kaldi":
+            mean = nn.functional.avg_pool1d(samples, settings.window, settings.hop)
+            offset = mean * (1 - settings.preemphasis)
+            return [half - offset * self.fourier[i].sum(dim=2) for i, half in enumerate(halves)]
+        return halves
+
+    def _strength(self, parts: Tensor) -> Tensor:
+        real, imaginary = (parts * parts).chunk(2, dim=1)
+        return (real + imaginary).sqrt() if self.settings.magnitude else real + imaginary
+
+    def _level(self, mel: Tensor) -> Tensor:
+        settings = self.settings
+        level = torch.log(mel.clamp(min=settings.floor) if settings.floor else mel + settings.added)
+        if settings.span is not None:
+            level = torch.maximum(level, level.amax((1, 2), keepdim=True) - settings.span)
+        if settings.ceiling is not None:
+            level = level.clamp(max=settings.ceiling)
+        level = (level - settings.mean) / settings.deviation
+        if settings.min_max:
+            level = level - level.amin((1, 2), keepdim=True)
+            level = 2 * level / (level.amax((1, 2), keepdim=True) + 1e-8) - 1
+        return level
 
 
-def _mel_filters(settings: MelSettings, sample_rate: int) -> np.ndarray:
-    """Triangles on the HTK mel scale, as (bins, bands)."""
-    corners = np.geomspace(700 + settings.low_hz, 700 + settings.high_hz, settings.bands + 2) - 700
-    hertz = np.fft.rfftfreq(settings.window, 1 / sample_rate)
+def _mel_filters(settings: MelSettings, hertz: np.ndarray) -> np.ndarray:
+    """Triangles as (bins, bands). Kaldi's are straight in mels, and the others in hertz."""
+
+    def mels(hertz: np.ndarray) -> np.ndarray:
+        if settings.scale != "slaney":
+            return np.log1p(hertz / 700)
+        return np.minimum(hertz, 1000) * 0.015 + np.log(
+            np.maximum(hertz, 1000) / 1000
+        ) * 27 / np.log(6.4)
+
+    low, high = mels(np.array([settings.low_hz, settings.high_hz]))
+    corners = np.linspace(low, high, settings.bands + 2)
+    if settings.scale == "kaldi":
+        hertz = mels(hertz)
+    elif settings.scale == "htk":
+        corners = 700 * np.expm1(corners)
+    else:
+        corners = np.minimum(corners, 15) / 0.015 * 6.4 ** (np.maximum(corners - 15, 0) / 27)
     triangles = [np.interp(hertz, corners[i : i + 3], [0, 1, 0]) for i in range(settings.bands)]
-    return np.stack(triangles, axis=1)
+    areas = (corners[2:] - corners[:-2]) / 2 if settings.scale == "slaney" else 1
+    return np.stack(triangles, axis=1) / areas

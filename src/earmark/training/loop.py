@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from earmark.networks.network import Network
+from earmark.networks.runtime import use_exact_convolutions
 from earmark.training.losses import clip_loss, frame_loss
 from earmark.training.muon import Muon
 from earmark.training.sources import Example
@@ -37,7 +38,8 @@ class Learner(lightning.LightningModule):
 
     def training_step(self, batch: Any) -> Tensor:
         mel = _mask_bands(self.network.front_end(batch.samples), self.settings.masked_bands)
-        logits, _ = self.network.from_mel(mel)
+        logits, _ = self.network.from_mel(mel, self.network.frozen_embeddings(batch.samples))
+        logits = logits[:, : batch.known.shape[1]]  # Centred framing gives one frame more.
         loss = frame_loss(logits, batch.frame_targets, batch.known, self.settings.positive_weight)
         loss += self.settings.clip_loss_weight * clip_loss(logits, batch.clip_targets, batch.known)
         return loss
@@ -45,7 +47,7 @@ class Learner(lightning.LightningModule):
     def configure_optimizers(self) -> Any:
         settings = self.settings
         hidden = [p for p in self.network.backbone.parameters() if p.ndim > 1]
-        rest = [p for p in self.parameters() if not any(p is matrix for matrix in hidden)]
+        rest = [p for p in self.parameters() if p.requires_grad and not any(p is m for m in hidden)]
         optimizer = Muon(hidden, rest, settings.learning_rate, settings.weight_decay)
         warm_up = max(1.0, settings.warm_up_share * settings.steps)
         schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -75,6 +77,7 @@ class _Progress(lightning.Callback):
 def fit(network: Network, examples: Dataset[Example], settings: LoopSettings) -> None:
     """Train `network` in place, on a GPU if there is one."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    use_exact_convolutions()
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")  # Advice for Lightning's own users.

@@ -10,9 +10,9 @@ import torch
 from earmark import __version__
 from earmark.detection.manifest import MANIFEST
 from earmark.errors import EarmarkError, some
-from earmark.files import replacing
+from earmark.files import new_folder
 from earmark.metrics.catalogue import metric_names
-from earmark.networks.folder import describe, save_network
+from earmark.networks.folder import save_network
 from earmark.networks.network import Network
 from earmark.synthesis.bank import Bank
 from earmark.synthesis.reading import read_bank
@@ -25,8 +25,6 @@ log = logging.getLogger("earmark")
 
 
 def run(recipe: Recipe, data: Path, output: Path, seed: int, steps: int | None) -> None:
-    if output.exists() and (output.is_file() or any(output.iterdir())):
-        raise EarmarkError(f"{output} already exists. Choose a new folder for the model.")
     if steps is not None:
         recipe = recipe.changed(loop=replace(recipe.loop, steps=steps))
     if min(recipe.loop.steps, recipe.loop.batch) < 1 or seed < 0:
@@ -34,7 +32,7 @@ def run(recipe: Recipe, data: Path, output: Path, seed: int, steps: int | None) 
     metric_names(recipe.validation.metric)
 
     with (
-        replacing(output) as draft,
+        new_folder(output) as draft,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
     ):
         log.info("Decoding the bank.")
@@ -64,8 +62,7 @@ def finish(network: Network, recipe: Recipe, held_out: Bank, folder: Path, seed:
     """Export the network, tune its decoders, and record how it was made."""
     log.info("Exporting, and tuning the decoders on held-out sources.")
     profiles = {"offline": recipe.offline, "live": recipe.live}
-    manifest = describe(network, labels=held_out.labels, **profiles)
-    save_network(network, manifest, folder)
+    manifest = save_network(network, folder, labels=held_out.labels, **profiles)
     figures = tune_decoders(folder, manifest, held_out, recipe.validation, seed)
     provenance = {
         "earmark": __version__,

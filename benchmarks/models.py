@@ -1,0 +1,59 @@
+"""The published models on ten minutes of audio, with stand-in weights, which cost the same.
+
+    python benchmarks/models.py [NAME...]
+
+The baseline is stated, not measured here: the authors' code on two cores, for a 10 s window.
+"""
+
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from common import DATA, EARMARK, run, timed, write_wav
+
+import earmark
+from earmark.pretrained.catalogue import PUBLISHED
+
+AUTHORS_MS = {"frame-mn06": 38, "frame-mn10": 53, "fmn10-tf": 59, "atst-f": 348, "beats": 761}
+WINDOWS = 119  # At a hop of 5 s.
+
+
+def report(name, seconds, note=""):
+    ours = 1000 * seconds / WINDOWS
+    print(
+        f"{name:28} {ours:6.1f} ms a window {AUTHORS_MS[name.split()[0]] / ours:5.2f}x {note}",
+        flush=True,
+    )
+
+
+with tempfile.TemporaryDirectory() as temporary:
+    folder, checkpoints = Path(temporary), DATA / "checkpoints"
+    audio = write_wav(folder / "audio.wav", 600)
+    for name in sys.argv[1:] or AUTHORS_MS:
+        stem = Path(PUBLISHED[name].address).stem
+        seeded = [checkpoints / "seeded.py", checkpoints / f"{stem}.json", folder / "a.pt"]
+        subprocess.run([sys.executable, *seeded], check=True)
+        run(*EARMARK, "models", "import", name, folder / "a.pt", "-o", model := folder / name)
+        is_large = PUBLISHED[name].macs > 1e10
+        report(
+            f"{name} call",
+            timed(partial(earmark.load_model(model).score, audio), 1 if is_large else 3),
+        )
+        if not is_large:
+            # Stand-in weights hear everything. With a real model, few scores pass the threshold.
+            command = [*EARMARK, "detect", audio, "--model", model, "--threshold", "0.99"]
+            report(f"{name} command", run(*command, repeats=3)[0])
+        if is_large or name == "fmn10-tf":
+            small = earmark.load_model(model, precision="int8")
+            exact, rough = (
+                m.score(checkpoints / "probe.wav").values
+                for m in (earmark.load_model(model), small)
+            )
+            error = np.abs(exact - rough)
+            note = (
+                f"probabilities differ by {error.mean():.3f} on average, {error.max():.3f} at most"
+            )
+            report(f"{name} call, int8", timed(partial(small.score, audio), 1), note)

@@ -1,0 +1,103 @@
+"""`earmark models list`, `info`, `import` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from earmark.cli import options, printing
+from earmark.errors import EarmarkError
+
+app = Typer(no_args_is_help=True, help="List, inspect, import and export models.")
+Name = Annotated[str, Argument(help="A model's name or folder.")]
+
+
+@app.command("list")
+def list_models(json: options.Json = False) -> None:
+    """List the models that have a name."""
+    from earmark.pretrained.catalogue import PUBLISHED
+    from earmark.pretrained.facts import describe
+
+    models = [describe(name) for name in ("builtin", *PUBLISHED)]
+    if json:
+        return printing.as_json(models)
+    rows = [
+        (
+            *(own["name"], "yes" if own["folder"] else "no", str(own["classes"])),
+            *map(
+                printing.figure,
+                (own["megabytes"], own["parameters"] / 1e6, own["macs"] / 1e9),
+                (0, 1, 2),
+            ),
+        )
+        for own in models
+    ]
+    printing.table(
+        ["name", "on disk", "classes", "MB", "M parameters", "GMACs in 10 s"], rows, left=2
+    )
+    for key, title in (
+        ("published", "published score"),
+        ("source", "source"),
+        ("licence", "licence"),
+    ):
+        printing.say()
+        printing.table(["name", title], [(m["name"], m[key]) for m in models if m[key]], left=2)
+
+
+@app.command()
+def info(model: Name, json: options.Json = False) -> None:
+    """Show a model's classes, size, licence, source, cost and published score."""
+    from earmark.pretrained.facts import describe
+
+    facts = describe(model)
+    if json:
+        return printing.as_json(facts)
+    for key, value in (facts | {"labels": "; ".join(facts["labels"])}).items():
+        if value is not None:
+            printing.say(f"{key}: {value:,}" if isinstance(value, int) else f"{key}: {value}")
+
+
+@app.command("import")
+def import_checkpoint(
+    name: Annotated[str, Argument(help="Which published model the file is.")],
+    checkpoint: Annotated[Path, Argument(help="The authors' file.")],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="A new folder. By default, the cache behind --model NAME."),
+    ] = None,
+    backbone: Annotated[Path | None, Option(help="Microsoft's BEATs file, for dcase2024.")] = None,
+    teacher: Annotated[
+        bool, Option("--teacher", help="Take dcase2024's teacher, not its student.")
+    ] = False,
+) -> None:
+    """Turn the authors' checkpoint into a model folder."""
+    from earmark.pretrained.cache import cache_folder, need_train_extra, published_name
+    from earmark.pretrained.catalogue import PUBLISHED
+
+    if not (known := published_name(name)):
+        raise EarmarkError(
+            f"There is no published model {name!r}. Choose from {', '.join(PUBLISHED)}."
+        )
+    need_train_extra("Importing a checkpoint")
+    from earmark.pretrained.importing import import_model
+
+    folder = output or cache_folder() / known
+    import_model(known, checkpoint, folder, backbone, teacher, needs_classes=not output)
+    printing.note(f"Saved {folder}.")
+
+
+@app.command()
+def export(
+    model: Name, output: Annotated[Path, Option("--output", "-o", help="An .onnx file.")]
+) -> None:
+    """Write a model as one ONNX file, from samples to logits and embeddings."""
+    from earmark.pretrained.cache import model_folder, need_train_extra
+
+    if output.suffix.lower() != ".onnx" or (output.parent / "model.json").exists():
+        raise EarmarkError(
+            f"Give a name that ends in .onnx, outside any model folder, not {output}."
+        )
+    need_train_extra("Exporting")
+    from earmark.networks.graphs import write_standalone
+
+    write_standalone(model_folder(model), output)

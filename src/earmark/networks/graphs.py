@@ -1,0 +1,51 @@
+"""Other forms of a model's ONNX graph: in one file, and with 8-bit weights."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from earmark.detection.manifest import GRAPH, MANIFEST, Manifest
+from earmark.detection.runtime import import_onnxruntime
+from earmark.files import replacing
+
+
+def write_standalone(folder: Path, output: Path) -> None:
+    """One file with the weights inside, and what is needed to use it in its metadata."""
+    graph = onnx.load(folder / GRAPH)
+    facts = {
+        "labels",
+        "sample_rate",
+        "frame_samples",
+        "first_frame_offset",
+        "variable_length",
+        "offline",
+    }
+    stated = Manifest.load(folder / MANIFEST).model_dump(include=facts)
+    onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in stated.items()})
+    with replacing(output) as draft:
+        draft.write_bytes(graph.SerializeToString())
+
+
+def write_int8(folder: Path, output: Path) -> None:
+    """Only the linear layers change, so this helps transformers and not convolutional networks."""
+    onnxruntime = import_onnxruntime()
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as scratch, replacing(output) as draft:
+        write_standalone(folder, whole := Path(scratch) / "whole.onnx")
+        # The quantiser looks for constant matrices, so their transposes must be folded first.
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = folded = str(Path(scratch) / "folded.onnx")
+        options.log_severity_level = 4
+        onnxruntime.InferenceSession(whole, options, ["CPUExecutionProvider"])
+        before = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # It advises on the root logger.
+        try:
+            # Seven bits, because processors without VNNI overflow with eight.
+            quantize_dynamic(folded, draft, ["MatMul"], per_channel=True, reduce_range=True)
+        finally:
+            logging.disable(before)

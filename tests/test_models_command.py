@@ -1,0 +1,185 @@
+"""Importing, exporting and downloading. The only server is one that these tests run."""
+
+import hashlib
+import http.server
+import io
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from earmark.detection.runtime import import_onnxruntime
+from earmark.networks.checkpoints import RULES, _rewritten
+from earmark.networks.network import Network
+from earmark.networks.published import NETWORKS
+from earmark.pretrained.catalogue import PUBLISHED
+
+NAME = "frame-mn06"
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from earmark.cli import main; main()"
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    """A checkpoint of a network that always hears the first class."""
+    network = Network(NETWORKS[NAME], 447)
+    network.head.bias.data[0] = 4
+    own = {name.removeprefix("backbone."): tensor for name, tensor in network.state_dict().items()}
+    return {_rewritten(name, RULES["mobilenet"]): tensor for name, tensor in own.items()}
+
+
+@pytest.fixture
+def server(tensors, monkeypatch):
+    torch.save(tensors, buffer := io.BytesIO())
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        body, asked = buffer.getvalue(), []
+
+        def do_GET(self):
+            behaviour = self.path.split("/")[1]
+            self.asked.append(behaviour)
+            self.send_response({"moved": 302, "gone": 404}.get(behaviour, 200))
+            self.send_header("Location", self.path.replace("moved", "whole"))
+            body = {"whole": self.body, "cut": self.body, "login": b"<html>"}.get(behaviour, b"")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[:9999] if behaviour == "cut" else body)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+
+        def serve(behaviour, port=running.server_port):
+            monkeypatch.setenv("EARMARK_MODEL_MIRROR", f"http://127.0.0.1:{port}/{behaviour}")
+            monkeypatch.setenv("no_proxy", "127.0.0.1")
+            return Handler
+
+        yield serve
+        running.shutdown()
+
+
+def without_torch(*arguments):
+    return subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH, *arguments], capture_output=True, text=True
+    )
+
+
+def test_a_model_is_downloaded_once_and_then_runs_without_pytorch(
+    cli, server, example, monkeypatch
+):
+    served = server("moved")
+    refused = without_torch("detect", example, "--model", NAME)
+    assert (
+        refused.returncode == 2 and 'pip install ".[train]"' in refused.stderr and not served.asked
+    )
+
+    checksum = hashlib.sha256(served.body).hexdigest()
+    monkeypatch.setitem(PUBLISHED, NAME, replace(PUBLISHED[NAME], sha256=checksum))
+    status, out, _ = cli("detect", example, "--model", NAME)
+    assert status == 0 and "0.000\t10.000\tAccelerating, revving, vroom" in out
+    again = without_torch(
+        "detect", example, "--model", NAME, "--labels", "accelerating, revving, vroom,Dog"
+    )
+    assert (again.stdout, served.asked) == (out, ["moved", "whole"])
+    assert [m["name"] for m in cli("models", "list", "--json").json if m["folder"]] == [
+        "builtin",
+        NAME,
+    ]
+
+
+def test_two_processes_download_once(server, example):
+    served = server("whole")
+    command = [sys.executable, "-m", "earmark", "detect", example, "--model", NAME]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    first, second = (process.communicate()[0] for process in processes)
+    assert [process.returncode for process in processes] == [0, 0]
+    assert first == second and b"vroom" in first and served.asked == ["whole"]
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "name", "cause"),
+    [
+        ("cut", NAME, "IncompleteRead"),
+        ("gone", NAME, "404"),
+        ("login", NAME, "not a PyTorch checkpoint"),
+        ("whole", "frame-mn10", "does not match the known hash"),
+        ("offline", NAME, "Failed to establish"),
+    ],
+)
+def test_a_failed_download_leaves_nothing_and_says_what_to_do(
+    cli, server, example, cache, behaviour, name, cause
+):
+    with socket.socket() as closed:  # Bound, so the port is ours, but not listening.
+        closed.bind(("127.0.0.1", 0))
+        server(behaviour, *[closed.getsockname()[1]] * (behaviour == "offline"))
+        status, _, err = cli("detect", example, "--model", name)
+    assert status == 2 and cause in err
+    assert PUBLISHED[name].address in err and f"earmark models import {name} FILE" in err
+    assert all(path.suffix == ".lock" for path in cache.iterdir())
+
+
+def test_import_names_every_faulty_tensor(cli, tensors):
+    faulty = {name: t for name, t in tensors.items() if not name.startswith("features.0.1.run")}
+    faulty |= {
+        "extra.a": torch.ones(1),
+        "extra.b": torch.ones(1),
+        "strong_head.bias": torch.ones(9),
+    }
+    torch.save(faulty, "a.pt")
+    status, _, err = cli("models", "import", NAME, "a.pt", "-o", "m")
+    assert status == 2 and not Path("m").exists()
+    assert "Missing: features.0.1.running_mean, features.0.1.running_var." in err
+    assert "Of another shape: strong_head.bias [9]." in err and "Surplus: extra.a, extra.b." in err
+
+
+class Trap:
+    def __init__(self, call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("call", [(shutil.copy, ("a.pt", "ran")), (exec, ("open('ran', 'w')",))])
+def test_import_runs_nothing_from_a_checkpoint(cli, call, legacy):
+    torch.save({"trap": Trap(call)}, "a.pt", _use_new_zipfile_serialization=not legacy)
+    assert cli("models", "import", NAME, "a.pt", "-o", "m").status == 2
+    assert not Path("ran").exists()
+
+
+def test_import_replaces_nothing(cli):
+    Path("m").mkdir()
+    Path("m/mine.txt").touch()
+    assert "already exists" in cli("models", "import", NAME, "a.pt", "-o", "m").err
+    assert Path("m/mine.txt").exists()
+
+
+def test_an_exported_file_stands_alone(cli, builtin):
+    assert cli("models", "export", "builtin", "-o", "b.onnx").status == 0
+    session = import_onnxruntime().InferenceSession(Path("b.onnx").read_bytes())
+    samples = np.random.default_rng(0).normal(0, 0.1, (3, 6400)).astype(np.float32)
+    logits, embeddings = session.run(None, {"samples": samples})
+    assert logits == pytest.approx(builtin.runtime(samples), abs=1e-4) and embeddings.shape == (
+        3,
+        10,
+        192,
+    )
+    assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == list(builtin.labels)
+
+
+def test_list_and_info_download_nothing(cli, cache):
+    assert all(name in cli("models", "list").out for name in ("builtin", *PUBLISHED))
+    out = cli("models", "info", "FMN10_TF").out
+    assert all(text in out for text in ("classes: 447", "0.4525", "MIT", "github.com", "macs: 1,"))
+    assert "--backbone" in cli("detect", __file__, "--model", "dcase2024").err
+    assert not cache.exists()
