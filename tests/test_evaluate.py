@@ -92,6 +92,12 @@ def test_two_spellings_in_one_file_are_an_error():
         value(events(("a", 0, 1, "Dog"), ("a", 2, 3, "dog")), events(("a", 0, 1, "dog")))
 
 
+def test_two_spellings_in_both_files_are_two_classes():
+    both = events(("a", 0, 1, "A"), ("a", 2, 3, "a"))
+    result = earmark.evaluate(both, both)
+    assert result["event_f1"].per_label == {"A": 1, "a": 1} and noted(result, "scored apart")
+
+
 def test_points_and_overruns(tmp_path):
     truth = events(("a", 1, 1, "x"), ("a", 8, 10.1, "x"))
     result = earmark.evaluate(truth, events(("a", 8, 10, "x", 1)), durations={"a": 10})

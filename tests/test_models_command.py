@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import io
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from earmark.detection.runtime import import_onnxruntime
 from earmark.networks.checkpoints import RULES, _rewritten
 from earmark.networks.network import Network
 from earmark.networks.published import NETWORKS
+from earmark.pretrained.cache import BUILTIN
 from earmark.pretrained.catalogue import PUBLISHED
 
 NAME = "frame-mn06"
@@ -165,7 +167,8 @@ def test_import_replaces_nothing(cli):
 
 
 def test_an_exported_file_stands_alone(cli, builtin):
-    assert cli("models", "export", "builtin", "-o", "b.onnx").status == 0
+    os.link(shutil.copytree(BUILTIN, Path("m")) / "weights.safetensors", "as uv installs it")
+    assert cli("models", "export", "m", "-o", "b.onnx").status == 0
     session = import_onnxruntime().InferenceSession(Path("b.onnx").read_bytes())
     samples = np.random.default_rng(0).normal(0, 0.1, (3, 6400)).astype(np.float32)
     logits, embeddings = session.run(None, {"samples": samples})

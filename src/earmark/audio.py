@@ -19,6 +19,7 @@ from earmark.truncation import ends_early, is_cut_off
 
 BLOCK_SAMPLES = 1 << 17
 SHORT_BYTES = 1 << 22
+LONGEST_LEAD_IN = 3600  # Seconds. A later start is a clock that the picture does not share.
 RATES = range(1_000, 10_000_001)
 LOUDEST = 100.0  # 40 dB over full scale. Anything louder is integers stored as floats.
 
@@ -170,7 +171,7 @@ def _lead_in(container: InputContainer) -> Iterator[Block]:
     stream = container.streams.audio[0]
     if container.streams.video and stream.start_time and stream.time_base and stream.codec_context:
         late = stream.start_time * stream.time_base - (container.start_time or 0) / av.time_base
-        count = round(late * stream.sample_rate)
+        count = round(late * stream.sample_rate) if late < LONGEST_LEAD_IN else 0
         for start in range(0, count, BLOCK_SAMPLES):
             yield Block(np.zeros(min(BLOCK_SAMPLES, count - start), np.float32), stream.sample_rate)
 

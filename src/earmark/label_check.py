@@ -52,20 +52,22 @@ def findings(events: Events, durations: Mapping[str, float]) -> Iterator[tuple[b
             yield True, f"{places}: {some(first_rows)} differ only in spelling. Use one."
 
     who = events.extra.get("annotator", [""] * len(events))
+    found = []
     latest: dict[tuple[str, str, str], int] = {}  # The row that ends last so far.
     for row in np.argsort(events.onset, kind="stable"):
         recording, onset, offset = events.recording[row], events.onset[row], events.offset[row]
         end = ends[recording] or np.inf
         if offset > end + 1e-6:
             message = f"the event ends at {offset:g} s, but the recording lasts {end:g} s."
-            yield bool(offset > end + LARGE_OVERRUN), f"{events.where(row)}: {message}"
+            found.append((row, bool(offset > end + LARGE_OVERRUN), message))
         if onset == offset:
-            yield False, f"{events.where(row)}: the event has no length."
+            found.append((row, False, "the event has no length."))
         key = recording, events.label[row], who[row]
         before = latest.setdefault(key, row)
         if before != row and onset < events.offset[before]:
             same = (onset, offset) == (events.onset[before], events.offset[before])
             verb = "repeats" if same else "overlaps"
-            yield False, f"{events.where(row)}: it {verb} the {key[1]!r} at {events.where(before)}."
+            found.append((row, False, f"it {verb} the {key[1]!r} at {events.where(before)}."))
         if offset > events.offset[before]:
             latest[key] = row
+    yield from ((error, f"{events.where(row)}: {text}") for row, error, text in sorted(found))

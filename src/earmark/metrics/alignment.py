@@ -1,5 +1,6 @@
 """Lining a reference up with estimates: recordings, classes and durations, and notes on each."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,7 @@ from earmark.metrics.estimates import (
 )
 from earmark.metrics.reference import Reference
 from earmark.metrics.reviewed import Piece, cut_events, cut_output, reviewed_pieces
-from earmark.names import has_audio_suffix, match_labels, match_recordings
+from earmark.names import folded, has_audio_suffix, match_labels, match_recordings
 from earmark.spans import LARGE_OVERRUN
 from earmark.times import SECOND, microseconds
 
@@ -107,13 +108,18 @@ def _mismatch(what: str, ours: Sequence[str], theirs: Sequence[str], remedy: str
 
 
 def _pair(
-    ours: Sequence[str], theirs: Sequence[str]
+    ours: Sequence[str], theirs: Sequence[str], notes: list[str]
 ) -> tuple[dict[str, str], list[str], list[str]]:
     """The pairs, and the names left over on each side."""
     pairs = match_recordings(ours, theirs)
     # A file with no filename column is named after itself, which says nothing about its audio.
-    if len(ours) == len(theirs) == 1 and not all(map(has_audio_suffix, (*ours, *theirs))):
+    if (
+        not pairs
+        and len(ours) == len(theirs) == 1
+        and not all(map(has_audio_suffix, (*ours, *theirs)))
+    ):
         pairs = {ours[0]: theirs[0]}
+        notes.append(f"{ours[0]!r} and {theirs[0]!r} are taken to be the same recording.")
     paired = set(pairs.values())
     return pairs, [n for n in ours if n not in pairs], [n for n in theirs if n not in paired]
 
@@ -124,7 +130,7 @@ def _covered(
     """The recordings to score. One that only the durations list has no events."""
     lengths = dict(truth.durations)
     if durations:
-        pairs, unlisted, negatives = _pair(list(lengths), list(durations))
+        pairs, unlisted, negatives = _pair(list(lengths), list(durations), notes)
         unlisted = [name for name in unlisted if lengths[name] is None]
         if unlisted and negatives:
             raise _mismatch("table of durations", unlisted, negatives, "Name them alike.")
@@ -148,7 +154,7 @@ def _partners(
         own = list(output)
     else:
         own = list(dict.fromkeys(name for table in tables_of(output) for name in table.durations))
-    pairs, missing, surplus = _pair(list(lengths), own)
+    pairs, missing, surplus = _pair(list(lengths), own, notes)
     if missing and surplus:
         remedy = "Name them alike." + (" List any without events in --durations." * (not listed))
         raise _mismatch("estimate", missing, surplus, remedy)
@@ -192,6 +198,11 @@ def note_coverage(estimate: Estimate, reference: Reference, notes: list[str]) ->
     pairs = match_labels(reference.labels, estimate.own_labels)
     if lacking := [label for label in reference.labels if label not in pairs]:
         notes.append(f"The estimate never detects {some(lacking)}, which count(s) as missed.")
+    counts = Counter(map(folded, reference.labels))
+    if twins := [label for label in reference.labels if counts[folded(label)] > 1]:
+        notes.append(
+            f"Both sides use each of the spellings {some(twins)}, so they are scored apart."
+        )
     paired = set(pairs.values())
     if extra := [label for label in estimate.own_labels if label not in paired]:
         notes.append(f"{len(extra)} class(es) of the estimate are not scored: {some(extra)}.")

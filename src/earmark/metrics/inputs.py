@@ -59,7 +59,7 @@ def as_reference(
         before, truth = len(truth), hardened(truth)
         notes.append(
             f"The reference has confidences. Those over 0.5 count, joined where they touch: "
-            f"{len(truth)} events from {before} rows."
+            f"{len(truth)} events from {before} rows. To count every row, remove that column."
         )
     if not len(truth):
         raise EarmarkError("The reference has no events, so there is nothing to score.")

@@ -6,15 +6,21 @@ import tempfile
 from pathlib import Path
 
 import onnx
+import safetensors.numpy
 
-from earmark.detection.manifest import GRAPH, MANIFEST, Manifest
+from earmark.detection.manifest import GRAPH, MANIFEST, WEIGHTS, Manifest
 from earmark.detection.runtime import import_onnxruntime
 from earmark.files import replacing
 
 
 def write_standalone(folder: Path, output: Path) -> None:
     """One file with the weights inside, and what is needed to use it in its metadata."""
-    graph = onnx.load(folder / GRAPH)
+    # ONNX's own loader refuses weights behind a link, which is how some installers place them.
+    graph = onnx.load(folder / GRAPH, load_external_data=False)
+    weights = safetensors.numpy.load_file(folder / WEIGHTS)
+    for tensor in graph.graph.initializer:
+        if tensor.name in weights:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(weights[tensor.name], tensor.name))
     facts = {
         "labels",
         "sample_rate",

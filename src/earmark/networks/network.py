@@ -86,10 +86,7 @@ class Network(nn.Module):
         return self
 
     def forward(self, samples: Tensor) -> tuple[Tensor, Tensor]:
-        return self.from_mel(self.front_end(samples), self.frozen_embeddings(samples))
-
-    def frozen_embeddings(self, samples: Tensor) -> Tensor | None:
-        return self.frozen(samples) if self.frozen else None
+        return self.from_mel(self.front_end(samples), self.frozen(samples) if self.frozen else None)
 
     def from_mel(self, mel: Tensor, frozen: Tensor | None = None) -> tuple[Tensor, Tensor]:
         embeddings = self.backbone(mel) if frozen is None else self.backbone(mel, frozen)

@@ -38,8 +38,7 @@ class Learner(lightning.LightningModule):
 
     def training_step(self, batch: Any) -> Tensor:
         mel = _mask_bands(self.network.front_end(batch.samples), self.settings.masked_bands)
-        logits, _ = self.network.from_mel(mel, self.network.frozen_embeddings(batch.samples))
-        logits = logits[:, : batch.known.shape[1]]  # Centred framing gives one frame more.
+        logits, _ = self.network.from_mel(mel)
         loss = frame_loss(logits, batch.frame_targets, batch.known, self.settings.positive_weight)
         loss += self.settings.clip_loss_weight * clip_loss(logits, batch.clip_targets, batch.known)
         return loss
@@ -47,7 +46,7 @@ class Learner(lightning.LightningModule):
     def configure_optimizers(self) -> Any:
         settings = self.settings
         hidden = [p for p in self.network.backbone.parameters() if p.ndim > 1]
-        rest = [p for p in self.parameters() if p.requires_grad and not any(p is m for m in hidden)]
+        rest = [p for p in self.parameters() if not any(p is m for m in hidden)]
         optimizer = Muon(hidden, rest, settings.learning_rate, settings.weight_decay)
         warm_up = max(1.0, settings.warm_up_share * settings.steps)
         schedule = torch.optim.lr_scheduler.LambdaLR(

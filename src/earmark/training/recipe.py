@@ -1,6 +1,6 @@
 """A recipe: everything about a training run except its data, seed and output."""
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from earmark.detection.manifest import Profile
 from earmark.networks.network import NetworkSettings
@@ -33,3 +33,10 @@ class Recipe(Settings):
     # fades from one to the next.
     offline: Profile = Profile(window=60, hop=56, floor=0)
     live: Profile = Profile(window=4, hop=1, floor=0)
+
+    @field_validator("network")
+    @classmethod
+    def _is_trainable(cls, network: NetworkSettings) -> NetworkSettings:
+        if not network.variable_length or network.front_end.framing != "hop" or network.attention:
+            raise ValueError("only the convnet with hop framing can be trained")
+        return network
