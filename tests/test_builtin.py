@@ -13,10 +13,10 @@ from earmark.pretrained.cache import BUILTIN
 
 def test_the_example(builtin, example):
     found = {event.label: (event.onset, event.offset) for event in builtin.detect(example)}
-    assert list(found) == ["speech", "crow", "music"]
-    assert found["speech"] == pytest.approx((0.6, 3.2), abs=0.3)
-    assert found["crow"] == pytest.approx((4.2, 4.65), abs=0.2)
-    assert found["music"] == pytest.approx((5.8, 9.5), abs=0.4)
+    assert list(found) == ["speech", "crow", "clock_alarm"]
+    assert found["speech"] == pytest.approx((0.5, 3.3), abs=0.2)
+    assert found["crow"] == pytest.approx((4.2, 5.25), abs=0.2)
+    assert found["clock_alarm"] == pytest.approx((6.4, 9.3), abs=0.2)
 
 
 def test_its_size_and_shape(builtin):
@@ -45,7 +45,8 @@ def test_nan_samples_give_no_nan_scores(builtin):
 )
 def test_events_move_with_the_audio_across_windows(builtin, example, lead, hop):
     sound = read_audio(example, RATE)
-    quiet = np.resize(sound[:4000], round(lead * RATE))
+    hiss = np.random.default_rng(1).normal(0, 0.002, round(lead * RATE))
+    quiet = np.convolve(hiss, np.ones(8) / 8, "same")  # Like the example's own background.
     before = builtin.detect(sound, RATE)
     after = builtin.using(hop=hop).detect(np.concatenate([quiet, sound]), RATE)
     assert list(after.label) == list(before.label)
@@ -56,7 +57,7 @@ def test_events_move_with_the_audio_across_windows(builtin, example, lead, hop):
 def test_an_event_in_the_last_second(builtin, example):
     sound = read_audio(example, RATE)
     whole = next(e for e in builtin.detect(sound, RATE) if e.label == "crow")
-    cut = builtin.detect(sound[: round(4.9 * RATE)], RATE)[-1]
+    cut = builtin.detect(sound[: round(5.3 * RATE)], RATE)[-1]
     assert cut.label == "crow"
     assert cut[1:3] == pytest.approx(whole[1:3], abs=0.2)
 

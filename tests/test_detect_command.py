@@ -108,6 +108,17 @@ def test_a_users_own_labels_are_never_replaced(cli, sound):
     assert Path("in/a.txt").read_text() == "1\t2\tcorrected\n"
 
 
+def test_a_score_folder_holds_only_scores_and_replaces_only_scores(cli, example):
+    assert (
+        cli("detect", example, "--scores", "s").status
+        == cli("detect", example, "--scores", "s").status
+        == 0
+    )
+    assert os.listdir("s") == ["example.tsv"]
+    write("s/example.tsv", "onset\toffset\tevent_label\n1\t2\t7\n")
+    assert "holds no frame scores" in cli("detect", example, "--scores", "s").err
+
+
 def test_a_run_that_fails_keeps_the_earlier_result(cli):
     write("bad.wav", "no")
     write("e.tsv", "earlier")

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
@@ -53,6 +53,17 @@ def writing(path: Path) -> Iterator[TextIO]:
         yield file
 
 
+def refuse_to_replace(
+    folder: Path, paths: Iterable[Path], may_go: Callable[[Path], bool], why: str
+) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise EarmarkError(f"{folder} is a file, but a folder is needed.")
+    if kept := [path for path in paths if path.exists() and not may_go(path)]:
+        raise EarmarkError(
+            f"This would replace {some(kept)}, which {why}. Choose another folder, or move it away."
+        )
+
+
 class OutputFolder:
     """A folder of files, one a recording, whose names the user did not choose.
 
@@ -61,17 +72,11 @@ class OutputFolder:
     """
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise EarmarkError(f"{folder} is a file, but a folder is needed.")
         self.folder = folder
         self._journal = folder / ".earmark-outputs"
         ours = set(self._journal.read_text().split()) if self._journal.exists() else set()
-        paths = (folder / name for name in names)
-        if foreign := [path for path in paths if path.exists() and _checksum(path) not in ours]:
-            raise EarmarkError(
-                f"This would replace {some(foreign)}, which Earmark did not write or which was "
-                "edited since. Choose another folder, or move the files away."
-            )
+        why = "Earmark did not write or which was edited since"
+        refuse_to_replace(folder, (folder / n for n in names), lambda p: _checksum(p) in ours, why)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[TextIO]:

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from earmark.errors import EarmarkError
-from earmark.files import OutputFolder
+from earmark.files import refuse_to_replace, writing
 from earmark.formats import columns
 from earmark.formats.text import number, read_text, split_rows
 from earmark.names import files_under, output_stems
@@ -128,13 +128,17 @@ def _read_any(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
 
 
 class ScoreFolder:
+    """It holds nothing but scores, because `sed_scores_eval` refuses any other file among them."""
+
     def __init__(self, folder: Path, recordings: Iterable[str]) -> None:
-        self._names = {name: f"{stem}.tsv" for name, stem in output_stems(recordings).items()}
-        self._folder = OutputFolder(folder, self._names.values())
+        self._paths = {
+            name: folder / f"{stem}.tsv" for name, stem in output_stems(recordings).items()
+        }
+        refuse_to_replace(folder, self._paths.values(), is_score_file, "holds no frame scores")
 
     def saving(self, recording: str, parts: Iterable[Scores]) -> Iterator[Scores]:
         """Pass a stream of scores on while writing it. The file appears when the stream ends."""
-        with self._folder.writing(self._names[recording]) as file:
+        with writing(self._paths[recording]) as file:
             for index, part in enumerate(parts):
                 if not index:
                     writer = csv.writer(file, delimiter="\t", lineterminator="\n")

@@ -1,5 +1,7 @@
 """A recipe: everything about a training run except its data, seed and output."""
 
+from typing import Literal
+
 from pydantic import Field, field_validator
 
 from earmark.detection.manifest import Profile
@@ -21,6 +23,7 @@ class ValidationSettings(Settings):
     count: int = Field(300, ge=3)
     scenes: SceneSettings = SceneSettings(seconds=20.0)
     metric: str = "psds1_macro"
+    sharing: Literal["auto", "shared", "per-class"] = "auto"
 
 
 class Recipe(Settings):

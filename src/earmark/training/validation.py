@@ -32,7 +32,13 @@ def tune_decoders(
         truth, scores, part = score_scenes(model, held_out, settings, seed)
         groups = {"filename": list(part), "part": list(part.values())}
         tuning = tune(
-            truth, scores, metric=settings.metric, grid=grid, metadata=groups, group="part"
+            truth,
+            scores,
+            metric=settings.metric,
+            grid=grid,
+            sharing=settings.sharing,
+            metadata=groups,
+            group="part",
         )
         tuning.decoder.save(folder / decoder_file(profile))
         figures[profile] = {"metric": tuning.metric, "sharing": tuning.sharing, **tuning.figures}
