@@ -35,6 +35,12 @@ def test_no_event_in_silence_faint_noise_or_an_offset(profile, seconds, offset, 
     assert model.score(sound, RATE).values.max() < 0.5
 
 
+@pytest.mark.xfail(strict=True, reason="A known fault, in the model card: it hears a helicopter.")
+def test_no_event_in_faint_noise_with_notches(builtin):
+    hiss = np.random.default_rng(1).normal(0, 0.002, 50 * RATE)
+    assert len(builtin.detect(np.convolve(hiss, np.ones(8) / 8, "same"), RATE)) == 0
+
+
 def test_nan_samples_give_no_nan_scores(builtin):
     with pytest.warns(earmark.EarmarkWarning):
         assert builtin.score(np.full(RATE, np.nan), RATE).values.max() < 0.5
@@ -45,8 +51,7 @@ def test_nan_samples_give_no_nan_scores(builtin):
 )
 def test_events_move_with_the_audio_across_windows(builtin, example, lead, hop):
     sound = read_audio(example, RATE)
-    hiss = np.random.default_rng(1).normal(0, 0.002, round(lead * RATE))
-    quiet = np.convolve(hiss, np.ones(8) / 8, "same")  # Like the example's own background.
+    quiet = np.random.default_rng(0).normal(0, 0.0005, round(lead * RATE))
     before = builtin.detect(sound, RATE)
     after = builtin.using(hop=hop).detect(np.concatenate([quiet, sound]), RATE)
     assert list(after.label) == list(before.label)
