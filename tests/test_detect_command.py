@@ -114,7 +114,7 @@ def test_a_score_folder_holds_only_scores_and_replaces_only_scores(cli, example)
         == cli("detect", example, "--scores", "s").status
         == 0
     )
-    assert os.listdir("s") == ["example.tsv"]
+    assert [path.name for path in Path("s").iterdir()] == ["example.tsv"]
     write("s/example.tsv", "onset\toffset\tevent_label\n1\t2\t7\n")
     assert "holds no frame scores" in cli("detect", example, "--scores", "s").err
 
