@@ -8,7 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from earmark.api import detect, load_model, train
+    from earmark.annotators.combining import combine_annotators
+    from earmark.api import detect, load_model, train, train_all
     from earmark.decoding.decoder import Decoder, Rule
     from earmark.decoding.tuning import tune
     from earmark.detection.model import Model
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from earmark.formats.score_table import read_scores
     from earmark.metrics.estimates import OperatingPoints
     from earmark.metrics.evaluation import compare, evaluate
+    from earmark.report.page import write_report
+    from earmark.report.summary import summarise
     from earmark.scores import Scores
+    from earmark.synthesis.job import synthesise
 
 # ONNX Runtime's official builds report usage to Microsoft unless told otherwise before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -35,18 +39,24 @@ __all__ = [
     "OperatingPoints",
     "Rule",
     "Scores",
+    "combine_annotators",
     "compare",
     "detect",
     "evaluate",
     "load_model",
     "read_events",
     "read_scores",
+    "summarise",
+    "synthesise",
     "train",
+    "train_all",
     "tune",
+    "write_report",
 ]
 
 _MODULES = {
-    "api": ("detect", "load_model", "train"),
+    "annotators.combining": ("combine_annotators",),
+    "api": ("detect", "load_model", "train", "train_all"),
     "decoding.decoder": ("Decoder", "Rule"),
     "decoding.tuning": ("tune",),
     "detection.model": ("Model",),
@@ -56,7 +66,10 @@ _MODULES = {
     "formats.score_table": ("read_scores",),
     "metrics.estimates": ("OperatingPoints",),
     "metrics.evaluation": ("compare", "evaluate"),
+    "report.page": ("write_report",),
+    "report.summary": ("summarise",),
     "scores": ("Scores",),
+    "synthesis.job": ("synthesise",),
 }
 
 

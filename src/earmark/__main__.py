@@ -1,3 +1,4 @@
 from earmark.cli import main
 
-main()
+if __name__ == "__main__":  # Worker processes import this module too.
+    main()

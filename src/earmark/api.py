@@ -1,9 +1,10 @@
 """The calls that join the layers: each picks a runtime or a recipe, and hands over."""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from earmark.detection.ensemble import ensemble
 from earmark.detection.manifest import ProfileName
@@ -12,6 +13,9 @@ from earmark.detection.runtime import OnnxRuntime
 from earmark.errors import EarmarkError
 from earmark.events import Events
 from earmark.pretrained.cache import int8_graph, model_folder, need_train_extra
+
+if TYPE_CHECKING:
+    from earmark.recipes.experiments import Outcome
 
 
 def load_model(
@@ -76,13 +80,54 @@ def detect(
     return chosen.detect(audio, sample_rate, channel=channel)
 
 
-def train(
-    data: PathLike, output: PathLike, *, recipe: PathLike, seed: int = 0, steps: int | None = None
-) -> Model:
-    """Train a model by `recipe`, a name or a TOML file, and save it in the new folder `output`."""
-    need_train_extra("Training")
-    from earmark.recipes import find_recipe
-    from earmark.training.run import run
+def train(data: PathLike, output: PathLike, **options: Any) -> Model:
+    """Train on the recordings and labels in `data`, and save the model in the new folder `output`.
 
-    run(find_recipe(recipe), Path(data), Path(output), seed, steps)
-    return load_model(Path(output))
+    The options are those of `train_all`. Of a recipe's several models, this gives the first.
+    """
+    return load_model(train_all(data, output, **options).models[0])
+
+
+def train_all(
+    data: PathLike,
+    output: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    variants: Sequence[str] = (),
+    start_from: PathLike | None = None,
+    minutes: float | None = None,
+    steps: int | None = None,
+    runs: int | None = None,
+    seed: int = 0,
+    partial_labels: bool = False,
+    reviewed: PathLike | None = None,
+    label_column: str | None = None,
+    device: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> "Outcome":
+    """Every model of a `recipe`, which is a name or a TOML file, and the figures of its test.
+
+    `settings` changes any of the recipe's keys, such as `{"loop.batch": 8}`.
+    """
+    began = time.time()
+    need_train_extra("Training")
+    from earmark.recipes.experiments import run_experiment
+    from earmark.recipes.loading import load_recipe
+
+    changes = {
+        "start_from": start_from and os.fspath(start_from),
+        "minutes": minutes,
+        "loop.steps": steps,
+        "loop.device": device,
+        "experiment.runs": runs,
+        "data.partial_labels": partial_labels or None,
+        "data.reviewed": reviewed and str(Path(reviewed).absolute()),
+        "data.label_column": label_column,
+    }
+    given = {key: value for key, value in changes.items() if value is not None}
+    whole = load_recipe(recipe, variants, {**(settings or {}), **given})
+    if whole.get("sources") and (partial_labels or reviewed or label_column):
+        raise EarmarkError(
+            "This recipe names its sources. Set partial_labels, reviewed or label_column in each."
+        )
+    return run_experiment(whole, Path(data), Path(output), seed, began)

@@ -2,10 +2,11 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import av
 import numpy as np
@@ -37,9 +38,13 @@ class Block(NamedTuple):
 class AudioStream:
     """One recording, to be read once. `seconds` is exactly how much has been read so far."""
 
-    def __init__(self, blocks: Iterable[Block], name: str, is_short: bool = False) -> None:
+    def __init__(
+        self, blocks: Iterable[Block], name: str, is_short: bool = False, is_live: bool = False
+    ) -> None:
         self.name = name
         self.is_short = is_short
+        self.is_live = is_live  # Then nothing may wait for audio that it does not need.
+        self.warn: Callable[[str], None] = partial(warnings.warn, category=EarmarkWarning)
         self.seconds = Fraction(0)
         self._blocks = blocks
 
@@ -48,6 +53,16 @@ class AudioStream:
         """The mean of the file's channels, or one `channel`, counted from 1."""
         is_short = path.is_file() and path.stat().st_size < SHORT_BYTES
         return cls(_file_blocks(path, channel), str(path), is_short)
+
+    @classmethod
+    def from_pipe(
+        cls, pipe: BinaryIO, raw_rate: int | None = None, channel: int | None = None
+    ) -> "AudioStream":
+        """Any format that can be streamed, or with a `raw_rate`, bare 16-bit mono samples.
+
+        `pipe.read` must give what has come, and not wait for all that it is asked for.
+        """
+        return cls(_pipe_blocks(pipe, raw_rate, channel), "the stream", is_live=True)
 
     @classmethod
     def from_array(
@@ -65,7 +80,7 @@ class AudioStream:
         zero, scale = _PCM.get(array.dtype, (0, 1))
         parts = (array[i : i + BLOCK_SAMPLES] for i in range(0, len(array), BLOCK_SAMPLES))
         floats = ((part.astype(np.float32) - zero) / scale for part in parts if part.size)
-        return cls((Block(_mono(x, channel, "audio"), round(sample_rate)) for x in floats), "audio")
+        return cls((Block(mono(x, channel, "audio"), round(sample_rate)) for x in floats), "audio")
 
     def resampled(self, sample_rate: int) -> Iterator[np.ndarray]:
         for rate, blocks in itertools.groupby(self._checked(), lambda block: block.rate):
@@ -96,8 +111,7 @@ class AudioStream:
         if not self.seconds:
             raise AudioError(f"{self.name}: holds no samples.")
         if broken:
-            message = f"{self.name}: {broken} samples are NaN or infinite. They count as silence."
-            warnings.warn(message, EarmarkWarning, stacklevel=1)
+            self.warn(f"{self.name}: {broken} samples are NaN or infinite. They count as silence.")
 
 
 _PCM = {
@@ -110,6 +124,28 @@ _PCM = {
 def read_audio(path: Path, sample_rate: int) -> np.ndarray:
     """A whole file as mono samples at `sample_rate`."""
     return np.concatenate(list(AudioStream.from_file(path).resampled(sample_rate)))
+
+
+def read_excerpts(
+    path: Path, sample_rate: int, spans: Iterable[tuple[int, int]]
+) -> Iterator[np.ndarray]:
+    """The samples from each first to each stop, for spans in the order of their firsts.
+
+    It decodes from the start, because seeking is inexact in some formats, and as far as needed.
+    """
+    blocks = AudioStream.from_file(path).resampled(sample_rate)
+    held, end = [np.zeros(0, np.float32)], 0  # Consecutive blocks, and the sample they end before.
+    for first, stop in spans:
+        while end < stop and (block := next(blocks, None)) is not None:
+            held = [*held, block] if end > first else [block]
+            end += len(block)
+        joined = np.concatenate(held)
+        held = [joined[max(0, first - end + len(joined)) :]]
+        yield held[0][: stop - first]
+
+
+def read_rate(path: Path) -> int:
+    return next(_file_blocks(path, None), Block(np.zeros(0), 0)).rate
 
 
 def read_duration(path: Path) -> float:
@@ -126,12 +162,22 @@ def stated_duration(path: Path) -> float:
         return 0.0
 
 
+def read_tags(path: Path) -> dict[str, str]:
+    """A file's metadata, by keys in lower case. One that cannot be opened has none."""
+    try:
+        with _open(path) as container:
+            tables = [container.metadata, *(stream.metadata for stream in container.streams.audio)]
+            return {key.lower(): text for table in reversed(tables) for key, text in table.items()}
+    except (av.FFmpegError, OSError):
+        return {}
+
+
 def _open(path: Path) -> InputContainer:
     # An absolute path cannot be mistaken for an address, as "12:30.wav" would be.
     return av.open(str(path.absolute()), options=_OPEN_OPTIONS, metadata_errors="replace")
 
 
-def _mono(samples: np.ndarray, channel: int | None, name: str) -> np.ndarray:
+def mono(samples: np.ndarray, channel: int | None, name: str) -> np.ndarray:
     """(samples, channels) to (samples,)."""
     count = samples.shape[1]
     if channel is not None and not 1 <= channel <= count:
@@ -149,17 +195,40 @@ def _file_blocks(path: Path, channel: int | None) -> Iterator[Block]:
             if not container.streams.audio:
                 raise AudioError(f"{path}: has no sound track.")
             yield from _lead_in(container)
-            # Joined files can change their rate or channels part way.
-            for (rate, *_), frames in itertools.groupby(_frames(container, path), _form):
-                converter = av.AudioResampler("flt", frame_size=BLOCK_SAMPLES)
-                for frame in itertools.chain(frames, [None]):
-                    for big in converter.resample(frame):
-                        samples = big.to_ndarray().reshape(big.samples, -1)
-                        yield Block(_mono(samples, channel, str(path)), rate)
+            yield from _blocks(_file_frames(container, path), BLOCK_SAMPLES, channel, str(path))
     except OSError as error:
         raise AudioError(f"{path}: {error.strerror}.") from None
     except av.FFmpegError as error:
         raise AudioError(f"{path}: is not audio, or is damaged ({error.strerror}).") from None
+
+
+def _pipe_blocks(pipe: BinaryIO, raw_rate: int | None, channel: int | None) -> Iterator[Block]:
+    # FFmpeg would otherwise listen for seconds before it gave the first sample.
+    options = {"protocol_whitelist": "none", "probesize": "2048", "max_size": "4096"}
+    options |= {"sample_rate": str(raw_rate)} if raw_rate else {}
+    try:
+        with av.open(
+            pipe, "r", "s16le" if raw_rate else None, options, metadata_errors="replace"
+        ) as container:
+            if not container.streams.audio:
+                raise AudioError("The stream has no sound track.")
+            yield from _blocks(_frames(container), None, channel, "The stream")
+    except av.FFmpegError as error:
+        raise AudioError(
+            f"The stream is not audio, or is damaged ({error.strerror}). Send WAV, as "
+            "`ffmpeg -i SOURCE -f wav -` does, or give --rate for bare samples."
+        ) from None
+
+
+def _blocks(
+    frames: Iterable[AudioFrame], size: int | None, channel: int | None, name: str
+) -> Iterator[Block]:
+    # Joined files can change their rate or channels part way.
+    for (rate, *_), alike in itertools.groupby(frames, _form):
+        converter = av.AudioResampler("flt", frame_size=size)
+        for frame in itertools.chain(alike, [None]):
+            for big in converter.resample(frame):
+                yield Block(mono(big.to_ndarray().reshape(big.samples, -1), channel, name), rate)
 
 
 def _form(frame: AudioFrame) -> tuple[int, str, str]:
@@ -176,18 +245,20 @@ def _lead_in(container: InputContainer) -> Iterator[Block]:
             yield Block(np.zeros(min(BLOCK_SAMPLES, count - start), np.float32), stream.sample_rate)
 
 
-def _frames(container: InputContainer, path: Path) -> Iterator[AudioFrame]:
+def _frames(container: InputContainer) -> Iterator[AudioFrame]:
+    for packet in container.demux(audio=0):
+        try:
+            yield from packet.decode()  # type: ignore[misc]
+        except av.InvalidDataError:
+            if container.format.name != "mp3":  # Sound MP3 files hold stray tags.
+                raise
+
+
+def _file_frames(container: InputContainer, path: Path) -> Iterator[AudioFrame]:
     last = None
     if not is_cut_off(path):
-        for packet in container.demux(audio=0):
-            try:
-                frames = packet.decode()
-            except av.InvalidDataError:
-                if container.format.name != "mp3":  # Sound MP3 files hold stray tags.
-                    raise
-                continue
-            for last in frames:
-                yield last  # type: ignore[misc]
+        for last in _frames(container):
+            yield last
         if not (isinstance(last, AudioFrame) and ends_early(container, last)):
             return
     raise AudioError(

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -11,6 +11,11 @@ MOST_THREADS = 8  # Beyond this, the one reader is the limit, and each thread co
 
 A = TypeVar("A")
 B = TypeVar("B")
+
+
+def core_count() -> int:
+    has_mask = hasattr(os, "sched_getaffinity")
+    return len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
 
 
 def in_threads(
@@ -22,12 +27,24 @@ def in_threads(
     if len(first) < 2:
         yield from map(work, first)
         return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = threads or min(cores or 1, MOST_THREADS)
+    threads = threads or min(core_count(), MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[B]] = deque()
-        for item in chain(first, items):
-            running.append(pool.submit(work, item))
-            if len(running) > threads + 1:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
+        for _, future in submitted(pool, work, chain(first, items), threads + 1):
+            yield future.result()
+
+
+def submitted(
+    executor: Executor, work: Callable[[A], B], items: Iterable[A], ahead: int
+) -> Iterator[tuple[A, Future[B]]]:
+    """Each item with its future, in order, while so many later ones are under way."""
+    running: deque[tuple[A, Future[B]]] = deque()
+    try:
+        for item in items:
+            running.append((item, executor.submit(work, item)))
+            if len(running) > ahead:
+                yield running.popleft()
+        while running:
+            yield running.popleft()
+    finally:
+        for _, future in running:
+            future.cancel()

@@ -1,7 +1,7 @@
 """Events: references, annotators' opinions and detections are all this one table."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -141,6 +141,24 @@ class Events:
             self.reviewed,
         )
 
+    def within(self, recordings: Container[str]) -> "Events":
+        rows = np.array([name in recordings for name in self.recording], bool)
+        kept = self.select(rows, {n: s for n, s in self.durations.items() if n in recordings})
+        return replace(kept, reviewed={n: s for n, s in self.reviewed.items() if n in recordings})
+
+    def renamed(self, recordings: Mapping[str, str], labels: Mapping[str, str]) -> "Events":
+        """With other names for those recordings and labels that the mappings have."""
+        return Events(
+            np.array([recordings.get(name, name) for name in self.recording], object),
+            self.onset,
+            self.offset,
+            np.array([labels.get(name, name) for name in self.label], object),
+            self.extra,
+            {recordings.get(name, name): seconds for name, seconds in self.durations.items()},
+            tuple(dict.fromkeys(labels.get(name, name) for name in self.labels)),
+            {recordings.get(name, name): spans for name, spans in self.reviewed.items()},
+        )
+
     def rows_by_recording(self) -> dict[str, list[int]]:
         rows: dict[str, list[int]] = {name: [] for name in self.durations}
         for row, name in enumerate(self.recording):
@@ -169,6 +187,11 @@ class Events:
             times = f"{event.onset:9.3f} {event.offset:9.3f}"
             lines.append(f"  {event.recording} {times}  {event.label}{rating}")
         return "\n".join(lines + ["  ..."] * (len(self) > 20))
+
+    def _repr_html_(self) -> str:
+        from earmark.report.notebook import events_html
+
+        return events_html(self)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """One row an event. `attrs["durations"]` keeps the recordings that have none."""

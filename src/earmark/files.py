@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -69,24 +69,53 @@ class OutputFolder:
 
     People keep their own labels beside their audio under just such names, and correct ours. So a
     hidden journal lists the checksum of all that Earmark wrote, and only that is ever replaced.
+    Beside each checksum is a key for what the file was made from, so that a job can go on.
     """
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         self.folder = folder
         self._journal = folder / ".earmark-outputs"
-        ours = set(self._journal.read_text().split()) if self._journal.exists() else set()
+        self._lines = self._read()
+        ours = {line.partition(" ")[0] for line in self._lines}
         why = "Earmark did not write or which was edited since"
         refuse_to_replace(folder, (folder / n for n in names), lambda p: _checksum(p) in ours, why)
 
+    def _read(self) -> set[str]:
+        exists = self._journal.exists()
+        return set(self._journal.read_text("latin-1").splitlines()) if exists else set()
+
+    def has(self, name: str, key: Callable[[], str]) -> bool:
+        path = self.folder / name
+        return path.is_file() and f"{_checksum(path)} {key()}" in self._lines
+
     @contextmanager
-    def writing(self, name: str) -> Iterator[TextIO]:
+    def writing(self, name: str, key: str = "") -> Iterator[TextIO]:
         with replacing(self.folder / name) as draft:
             with _open_text(draft) as file:
                 yield file
             with self._journal.open("a") as journal:
-                journal.write(f"{_checksum(draft)}\n")
+                journal.write(f"{_checksum(draft)} {key}\n")
+
+    def tidy(self) -> None:
+        """Sort the journal, so that it does not show how often a job was stopped."""
+        if lines := self._read():
+            with writing(self._journal) as file:
+                file.writelines(f"{line}\n" for line in sorted(lines))
+
+
+def remove_drafts(folders: Iterable[Path], before: float) -> None:
+    """Those that a killed job left. One that is still being written has a later time."""
+    for folder in set(folders):
+        for draft in folder.glob(f".{'[0-9a-f]' * 12}.part"):
+            with suppress(FileNotFoundError):
+                if draft.is_file() and draft.stat().st_mtime < before:
+                    draft.unlink()
 
 
 def _checksum(path: Path) -> str:
+    return digest(path)[:32]
+
+
+def digest(path: Path, algorithm: str = "sha256") -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        return hashlib.file_digest(file, algorithm).hexdigest()

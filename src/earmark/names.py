@@ -134,6 +134,18 @@ def match_recordings(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, st
     return pairs
 
 
+def pair_names(labelled: Collection[str], files: Collection[str]) -> dict[str, str]:
+    """As `match_recordings`, and then across parallel folders such as labels/ and audio/."""
+    pairs = match_recordings(labelled, files)
+    for short in (lambda n: n.partition("/")[2] or n, lambda n: n.rpartition("/")[2]):
+        sides = []
+        for names, taken in ((labelled, set(pairs)), (files, set(pairs.values()))):
+            uses = Counter(short(name) for name in names)
+            sides.append({short(n): n for n in names if uses[short(n)] == 1 and n not in taken})
+        pairs |= {sides[0][a]: sides[1][b] for a, b in match_recordings(*sides).items()}
+    return pairs
+
+
 def _links(
     left: list[str], right: list[str], form: Callable[[str], str], by_ending: bool
 ) -> dict[str, set[str]]:

@@ -94,6 +94,11 @@ class Scores:
     def __repr__(self) -> str:
         return f"Scores: {len(self)} frames, {len(self.labels)} labels, {self.duration:g} s"
 
+    def _repr_html_(self) -> str:
+        from earmark.report.notebook import scores_html
+
+        return scores_html(self)
+
     def to_pandas(self) -> "pandas.DataFrame":
         """The layout of DCASE and `sed_scores_eval`: onset, offset, then a column a label."""
         import pandas
@@ -113,6 +118,10 @@ class LazyScores(Mapping[str, Scores]):
 
     def __init__(self, makers: Mapping[str, Callable[[], Scores]]) -> None:
         self._makers = makers
+
+    def renamed(self, names: Mapping[str, str]) -> "LazyScores":
+        """Only the recordings that `names` has, by their new names."""
+        return LazyScores({new: self._makers[old] for old, new in names.items()})
 
     def __getitem__(self, recording: str) -> Scores:
         return self._makers[recording]()

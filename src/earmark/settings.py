@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -33,14 +34,7 @@ class Settings(BaseModel):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """Read a JSON file, or a TOML file by its extension."""
-        path = Path(path)
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-            data = tomllib.loads(text) if path.suffix == ".toml" else json.loads(text)
-        except (OSError, ValueError, RecursionError) as error:
-            raise EarmarkError(f"{path} cannot be read: {error}.") from None
-        return cls.parse(data, path)
+        return cls.parse(read_settings(Path(path)), path)
 
     def changed(self, **changes: Any) -> Self:
         """A copy with the changes that are not None, checked like a file."""
@@ -50,3 +44,43 @@ class Settings(BaseModel):
     def save(self, path: str | Path) -> None:
         with writing(Path(path)) as file:
             file.write(self.model_dump_json(indent=2) + "\n")
+
+
+def overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key, except that one with another `name` replaces the one under it."""
+    merged = dict(under)
+    for key, value in over.items():
+        below = merged.get(key)
+        tables = isinstance(value, Mapping) and isinstance(below, Mapping)
+        alike = tables and value.get("name", below.get("name")) == below.get("name")  # type: ignore[union-attr]
+        merged[key] = overlaid(below, value) if alike else value  # type: ignore[arg-type]
+    return merged
+
+
+def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of `changes` may be dotted, as loop.batch is."""
+    for key, value in changes.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        settings = overlaid(settings, value)
+    return dict(settings)
+
+
+def read_settings(path: Path) -> Any:
+    """A JSON file, or a TOML file by its extension."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise EarmarkError(f"{path} cannot be read: {error}.") from None
+
+
+def parse_change(text: str) -> tuple[str, Any]:
+    """KEY=VALUE, where the value is TOML or else plain text."""
+    key, equals, value = map(str.strip, text.partition("="))
+    if not (key and equals):
+        raise EarmarkError(f"Write {text!r} as KEY=VALUE, such as loop.batch=8.")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value

@@ -11,17 +11,35 @@ from typing import Annotated
 import typer
 
 from earmark import __version__
-from earmark.cli import decoding, detection, evaluation, labels, models, training
+from earmark.cli import (
+    challenges,
+    decoding,
+    detection,
+    evaluation,
+    labels,
+    live,
+    models,
+    reports,
+    synthesis,
+    training,
+)
 from earmark.cli.printing import note
 from earmark.errors import AudioError, EarmarkError, EarmarkWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(detection.detect)
+app.command()(live.listen)
+app.command()(reports.report)
+app.command()(reports.summary)
+app.command()(reports.clips)
 app.command()(evaluation.evaluate)
 app.command()(evaluation.compare)
 app.command()(decoding.tune)
 app.command()(decoding.decode)
 app.command()(training.train)
+app.command()(synthesis.synth)
+app.command()(challenges.data)
+app.command()(challenges.submit)
 app.add_typer(labels.app, name="labels")
 app.add_typer(models.app, name="models")
 

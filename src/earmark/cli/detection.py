@@ -1,43 +1,40 @@
 """`earmark detect`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
 from earmark.cli import options, printing
-from earmark.errors import AudioError, EarmarkError, some
+from earmark.errors import EarmarkError, some
 
 if TYPE_CHECKING:
-    from earmark.events import Events
-    from earmark.scores import Scores
+    from earmark.detection.batches import Advance, Task
 
 FILES_MEASURED = 200  # For more files than this, the bar counts files and not seconds.
+FILES_PLOTTED = 6
 
 
 def detect(
     audio: Annotated[list[Path], Argument(help="Audio or video files, or folders of them.")],
-    model: Annotated[
-        list[str] | None,
-        Option(
-            help="A name from `earmark models list`, or a folder. Several make an ensemble.",
-            show_default="builtin",
-        ),
-    ] = None,
+    model: options.Models = None,
     output: options.Output = None,
     format: options.Format = None,
     scores: Annotated[Path | None, Option(help="Also write frame scores into this folder.")] = None,
-    labels: Annotated[str | None, Option(help="Only these labels, with commas between.")] = None,
+    score_format: Annotated[
+        Literal["tsv", "npz"], Option(help="npz is binary: a third of the size, and quicker.")
+    ] = "tsv",
+    plot: Annotated[Path | None, Option(help="Also draw the events into this PNG file.")] = None,
+    labels: options.Labels = None,
     threshold: options.Threshold = None,
     decoder: options.DecoderFile = None,
-    channel: Annotated[int | None, Option(min=1, help="One channel, from 1, not the mean.")] = None,
-    hop: Annotated[float | None, Option(help="Seconds from one window to the next.")] = None,
+    channel: options.Channel = None,
+    hop: options.Hop = None,
     stitch: Annotated[Literal["mean", "max"] | None, Option(help="How windows combine.")] = None,
-    profile: Annotated[
-        Literal["offline", "live"], Option(help="Which of the model's windows and decoders to use.")
-    ] = "offline",
-    device: Annotated[str, Option(help="cpu, or a PyTorch device such as cuda.")] = "cpu",
+    profile: options.Profile = "offline",
+    device: options.Device = "cpu",
     runtime: Annotated[
         Literal["onnx", "torch"] | None,
         Option(help="By default, onnx on the CPU and torch elsewhere."),
@@ -48,64 +45,103 @@ def detect(
             help="By default, float32 on the CPU and half elsewhere. int8 speeds up transformers."
         ),
     ] = None,
+    cluster: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
 ) -> None:
-    """Find the sounds in recordings."""
-    from earmark.api import load_model
-    from earmark.audio import AudioStream, stated_duration
-    from earmark.cli.output import event_output, refuse_same_folder
+    """Find the sounds in recordings. With -o DIR, a job that was stopped goes on."""
+    from earmark.choices import Choice
+    from earmark.cli.output import check_picture, event_output, is_folder, refuse_same_folder
+    from earmark.detection import batches
+    from earmark.detection.resuming import Results
+    from earmark.detection.runtime import OnnxRuntime
     from earmark.formats.score_table import ScoreFolder
+    from earmark.formats.writing import choose_format
     from earmark.names import find_recordings
 
     if not any(path.exists() for path in audio):
         raise EarmarkError(f"There is no file or folder {some(audio)}.")
     refuse_same_folder(output, scores)
+    check_picture(plot)
     files = find_recordings(audio)
-    detector = load_model(
-        model or "builtin", device=device, runtime=runtime, precision=precision, profile=profile
-    ).using(labels=labels, threshold=threshold, decoder=decoder, hop=hop, stitch=stitch)
-    score_folder = ScoreFolder(scores, files) if scores else None
-    sizes = dict.fromkeys(files, 1.0)
-
-    def measure() -> float:
-        if len(files) <= FILES_MEASURED:
-            sizes.update({n: stated_duration(path) for n, path in files.items() if path.is_file()})
-        return sum(sizes.values())
-
-    def work(name: str, stream: AudioStream) -> "Events | AudioError":
-        parts = _shown(detector.stream(stream), advance, sizes[name])
-        try:
-            parts = score_folder.saving(name, parts) if score_folder else parts
-            return detector.decoder.decode_stream(parts, name)
-        except AudioError as error:
-            return error
+    loading = {"device": device, "runtime": runtime, "precision": precision, "profile": profile}
+    using = {
+        "labels": labels,
+        "threshold": threshold,
+        "decoder": decoder,
+        "hop": hop,
+        "stitch": stitch,
+    }
+    choice = Choice(tuple(model or ["builtin"]), tuple(loading.items()), tuple(using.items()))
+    detector = choice.load()
+    score_paths = ScoreFolder(scores, files, score_format == "npz").paths if scores else {}
+    tasks = {name: batches.Task(name, path, score_paths.get(name)) for name, path in files.items()}
+    plotted = dict.fromkeys(list(files)[: FILES_PLOTTED if plot else 0])
 
     failed = 0
-    with (
-        event_output(output, format, files, [*files.values(), *filter(None, [decoder])]) as send,
-        printing.progress(measure) as advance,
-    ):
-        streams = {name: AudioStream.from_file(path, channel) for name, path in files.items()}
-        for result in detector.for_each(work, streams):
-            if isinstance(result, AudioError):
-                printing.note(f"Failed: {result}")
-                failed += 1
-            else:
-                send(result)
+    with ExitStack() as stack:
+        send: Callable[..., None]
+        if output and output != "-" and is_folder(output):
+            identity = f"{choice.identity(detector)} {channel}"
+            results = Results(Path(output), tasks, choose_format(format), identity)
+            tasks = {n: task for n, task in tasks.items() if n in plotted or not results.is_done(n)}
+            if done := len(files) - len(tasks):
+                printing.note(f"{done} of {len(files)} recordings were done already.")
+            send = results.write
+            stack.callback(results.tidy)
+        else:
+            inputs = [*files.values(), *filter(None, [decoder])]
+            send = stack.enter_context(event_output(output, format, files, inputs))
+        advance = stack.enter_context(_bar(tasks))
+        if cluster or (
+            isinstance(detector.runtime, OnnxRuntime) and batches.needs_processes(tasks)
+        ):
+            shared = batches.Detector(Choice.load, choice.for_workers(detector), channel)
+            outcomes = batches.on_workers(shared, tasks, cluster)
+        else:
+            outcomes = batches.in_this_process(detector, tasks, channel, advance)
+        for name, events, notes in outcomes:
+            advance(name, None)
+            for note in notes:
+                printing.note(f"{'Failed' if events is None else 'Note'}: {note}")
+            failed += events is None
+            if events is not None:
+                send(events)
+            if name in plotted:
+                plotted[name] = events
         if failed == len(files):  # An earlier result is worth more than an empty table.
             raise Exit(1)
+    if plot and (drawn := {files[n]: own for n, own in plotted.items() if own is not None}):
+        from earmark.report.timeline import write_timelines
+
+        write_timelines(drawn, plot, channel)
+        if len(files) > FILES_PLOTTED:
+            printing.note(
+                f"The plot has the first {FILES_PLOTTED}. `earmark report` shows them all."
+            )
     if failed:
         printing.note(f"{failed} of {len(files)} recordings failed. The rest are done.")
         raise Exit(1)
 
 
-def _shown(
-    parts: Iterable["Scores"], advance: Callable[[float], None], size: float
-) -> Iterator["Scores"]:
-    shown = 0.0
-    try:
-        for part in parts:
-            advance(min(part.duration, size) - shown)
-            shown = min(part.duration, size)
-            yield part
-    finally:
-        advance(size - shown)
+@contextmanager
+def _bar(tasks: Mapping[str, "Task"]) -> Iterator["Advance"]:
+    from earmark.audio import stated_duration
+
+    sizes: dict[str, float] = {}
+    shown: dict[str, float] = {}
+
+    def measure() -> float:
+        if len(tasks) > FILES_MEASURED:
+            return len(tasks)
+        sizes.update(
+            {n: stated_duration(t.audio) if t.audio.is_file() else 1 for n, t in tasks.items()}
+        )
+        return sum(sizes.values())
+
+    def advance(name: str, seconds: float | None) -> None:
+        size, before = sizes.get(name, 1), shown.pop(name, 0)
+        if seconds is not None:
+            shown[name] = min(seconds, size)
+        step(shown.get(name, size) - before)
+
+    with printing.progress(measure) as step:
+        yield advance

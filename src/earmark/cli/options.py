@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from typer import Argument, Option
 
@@ -24,6 +24,20 @@ Threshold = Annotated[
     Option(help="One threshold for all labels. 0 gives every event box with its confidence."),
 ]
 DecoderFile = Annotated[Path | None, Option(help="A decoder file from `earmark tune`.")]
+Models = Annotated[
+    list[str] | None,
+    Option(
+        help="A name from `earmark models list`, or a folder. Several make an ensemble.",
+        show_default="builtin",
+    ),
+]
+Labels = Annotated[str | None, Option(help="Only these labels, with commas between.")]
+Channel = Annotated[int | None, Option(min=1, help="One channel, from 1, not the mean.")]
+Hop = Annotated[float | None, Option(help="Seconds from one window to the next.")]
+Profile = Annotated[
+    Literal["offline", "live"], Option(help="Which of the model's windows and decoders to use.")
+]
+Device = Annotated[str, Option(help="cpu, or a PyTorch device such as cuda.")]
 ReferencePath = Annotated[Path, Argument(help="A label file, or a folder of them.")]
 Durations = Annotated[
     Path | None, Option(help="A table of filename and duration, or the folder of audio.")
@@ -36,6 +50,9 @@ Reviewed = Annotated[Path | None, Option(help="A label file of the spans that we
 Metadata = Annotated[Path | None, Option(help="A table with a filename column.")]
 Group = Annotated[
     str | None, Option(help="Keep recordings together that share a value in this metadata column.")
+]
+Changes = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change any of the settings.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 

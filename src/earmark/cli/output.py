@@ -25,6 +25,18 @@ def refuse_same_folder(output: str | None, scores: Path | None) -> None:
         raise EarmarkError("Events and scores would get the same file names. Give two folders.")
 
 
+def check_picture(path: Path | None) -> None:
+    if path and (path.suffix.lower() != ".png" or path.is_dir()):
+        raise EarmarkError(f"A plot's name must end in .png, which {path} does not.")
+
+
+def refuse_input(path: Path | None, inputs: Iterable[Path]) -> None:
+    if path and (has_audio_suffix(path.name) or path.resolve() in {p.resolve() for p in inputs}):
+        raise EarmarkError(
+            f"Writing to {path} would replace an input or a recording. Choose another name."
+        )
+
+
 @contextmanager
 def event_output(
     output: str | None, format: str | None, recordings: Collection[str], inputs: Iterable[Path]
@@ -38,10 +50,7 @@ def event_output(
         yield _show
         return
     path = Path(output) if output else None
-    if path and (has_audio_suffix(path.name) or path.resolve() in {p.resolve() for p in inputs}):
-        raise EarmarkError(
-            f"Writing to {path} would replace an input or a recording. Choose another name."
-        )
+    refuse_input(path, inputs)
     form = choose_format(format, path)
     form.check(recordings)
     held: list[Events] = []

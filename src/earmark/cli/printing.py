@@ -10,13 +10,13 @@ from typing import Any
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """A name in a user's file must not be able to drive the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def note(text: str) -> None:
-    print(_inert(text), file=sys.stderr)
+    print(inert(text), file=sys.stderr)
 
 
 def notes(texts: Iterable[str]) -> None:
@@ -25,7 +25,7 @@ def notes(texts: Iterable[str]) -> None:
 
 
 def say(text: str = "") -> None:
-    print(_inert(text))
+    print(inert(text))
 
 
 def figure(value: float | None, digits: int = 4) -> str:
@@ -34,7 +34,7 @@ def figure(value: float | None, digits: int = 4) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
     """The first `left` columns are text, and the rest figures. Empty columns are dropped."""
-    columns = [[_inert(cell) for cell in column] for column in zip(header, *rows, strict=True)]
+    columns = [[inert(cell) for cell in column] for column in zip(header, *rows, strict=True)]
     padded = []
     for index, column in enumerate(columns):
         if any(column[1:]):
@@ -49,7 +49,9 @@ def as_json(data: Any) -> None:
 
 
 @contextmanager
-def progress(total: Callable[[], float]) -> Iterator[Callable[[float], None]]:
+def progress(
+    total: Callable[[], float], title: str = "Listening"
+) -> Iterator[Callable[[float], None]]:
     """A bar on standard error, if that is a terminal. Call the result with each amount done."""
     if not sys.stderr.isatty():
         yield lambda amount: None
@@ -59,5 +61,5 @@ def progress(total: Callable[[], float]) -> Iterator[Callable[[float], None]]:
 
     console = Console(stderr=True, soft_wrap=True)
     with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task("Listening", total=total() or None)
+        task = bar.add_task(title, total=total() or None)
         yield lambda amount: bar.advance(task, amount)

@@ -1,24 +1,107 @@
 """`earmark train`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from earmark.cli import printing
+from earmark.cli import options, printing
+from earmark.cli.printing import figure
 
 
+@options.passing_on(
+    {
+        "minutes": Annotated[float | None, Option(help="For everything.", show_default="10")],
+        "start_from": Annotated[
+            str | None, Option(help="A model's name or folder, or none.", show_default="builtin")
+        ],
+        "reviewed": options.Reviewed,
+        "label_column": options.LabelColumn,
+        "recipe": Annotated[str | None, Option(help="A published system's name, or a TOML file.")],
+        "runs": Annotated[int | None, Option(help="Train with this many seeds.")],
+        "steps": Annotated[int | None, Option(help="Train for this many steps.")],
+        "seed": Annotated[int | None, Option(show_default="0")],
+        "device": Annotated[str | None, Option(help="cpu, cuda or mps.", show_default="the best")],
+    }
+)
 def train(
-    data: Annotated[Path, Argument(help="The folder that holds the recipe's data.")],
+    data: Annotated[Path, Argument(help="Recordings with labels, or a folder of clips a class.")],
     output: Annotated[Path, Option("--output", "-o", help="A new folder for the model.")],
-    recipe: Annotated[str, Option(help="builtin, or a TOML file.")],
-    seed: int = 0,
-    steps: Annotated[int | None, Option(help="Train for this many steps instead.")] = None,
+    partial_labels: Annotated[
+        bool, Option("--partial-labels", help="Time that is not marked is unknown, not empty.")
+    ] = False,
+    variant: Annotated[list[str] | None, Option(help="One of the recipe's variants.")] = None,
+    changes: options.Changes = None,
+    json: options.Json = False,
+    **settings: Any,
 ) -> None:
-    """Train a model on scenes mixed from a bank of clips."""
-    from earmark import api
+    """Train a model on your own sounds. A run that was stopped goes on when you repeat the call."""
+    from earmark.api import train_all
+    from earmark.detection.manifest import MANIFEST, Manifest
+    from earmark.settings import parse_change
 
-    model = api.train(data, output, recipe=recipe, seed=seed, steps=steps)
-    figures = model.manifest.provenance["validation"]["offline"]
-    value = printing.figure(figures[figures["sharing"]]["cross_validated"], 3)
-    printing.say(f"Saved {output}. On held-out sources, {figures['metric']} is {value}.")
+    outcome = train_all(
+        data,
+        output,
+        partial_labels=partial_labels,
+        variants=variant or (),
+        settings=dict(map(parse_change, changes or ())),
+        **options.given(settings),
+    )
+    made = {str(folder): Manifest.load(folder / MANIFEST).provenance for folder in outcome.models}
+    if json:
+        return printing.as_json({"models": made, "results": outcome.results})
+    for folder, provenance in made.items():
+        _show_model(folder, provenance)
+    if outcome.results:
+        _show_results(outcome.results)
+
+
+def _with_interval(metric: dict[str, Any]) -> str:
+    text = figure(metric["value"], 3)
+    if metric.get("deviation") is not None:
+        text += f" ± {figure(metric['deviation'], 3)}"
+    if metric["low"] is not None:
+        text += f" ({figure(metric['low'], 3)} to {figure(metric['high'], 3)})"
+    return text
+
+
+def _energy(used: dict[str, Any]) -> str:
+    return f"{figure(used['kwh'], 6)} kWh" + " (estimated)" * used["cpu_estimated"]
+
+
+def _show_model(folder: str, provenance: dict[str, Any]) -> None:
+    validation = provenance["validation"]
+    printing.say(f"Saved {folder}, after {provenance['steps']} steps.")
+    if figures := validation["figures"]:
+        printing.say(f"On {validation['seconds'] / 60:.1f} held-out minutes, with 95% intervals:")
+        rows = [(f"  {name}", _with_interval(own)) for name, own in figures.items()]
+        printing.table(["  metric", "value"], rows, left=2)
+        if validation["offline"]:
+            printing.say(
+                "The F1 figures are a little optimistic: the same audio set the thresholds."
+            )
+    for title, key in (("", "costs"), ("The baseline: ", "baseline_costs")):
+        if costs := provenance.get(key):
+            used = ", ".join(f"{name} {_energy(own)}" for name, own in costs["energy"].items())
+            size = (
+                f"{costs['parameters']:,} parameters, {costs['macs_thop'] / 1e9:.3g} GMACs in 10 s"
+            )
+            printing.say(f"{title}{size}. Energy: {used}.")
+
+
+def _show_results(results: dict[str, Any]) -> None:
+    printing.notes(dict.fromkeys(note for result in results.values() for note in result["notes"]))
+    rows = {name: result["metrics"] for name, result in results.items()}
+    for name, result in results.items():
+        for column, groups in result.get("by", {}).items():
+            rows |= {f"{name}, {column} = {key}": own["metrics"] for key, own in groups.items()}
+    names = list(next(iter(rows.values())))
+    printing.say()
+    if len(rows) == 1:
+        cells = [(key, _with_interval(own)) for key, own in next(iter(rows.values())).items()]
+        printing.table(["test", "value"], cells, left=2)
+    else:
+        lines = [(row, *(_with_interval(own[key]) for key in names)) for row, own in rows.items()]
+        printing.table(["", *names], lines)
+    printing.say(f"Energy for the test: {_energy(next(iter(results.values()))['energy'])}.")

@@ -97,3 +97,8 @@ class BoxDecoder:
         undecided = pieces.among_last(3) & (not final)
         self._undecided = pieces.take(undecided)
         return pieces.take(pieces.on & ~undecided & (pieces.confidence > self._over[pieces.lane]))
+
+    def state(self) -> tuple[Pieces, np.ndarray, np.ndarray]:
+        """As `FrameDecoder.state`. A box is not known until it is whole, so none is open."""
+        first = self._undecided.take(changes(self._undecided.lane))
+        return NO_PIECES, first.lane, first.onset

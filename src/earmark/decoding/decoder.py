@@ -24,6 +24,7 @@ class Rule(Settings):
 
     method: Literal["none", "median", "hysteresis", "boxes"] = "boxes"
     length: float = Field(0.5, ge=0, le=60)  # Of the median filter, or of the boxes' step filter.
+    ends: Literal["mirror", "zero", "copy"] = "mirror"  # How the median treats a recording's ends.
     absolute: float | None = Field(1.0, ge=0)  # Boxes bridge a dip smaller than this...
     relative: float | None = Field(2.0, ge=0)  # ...and than this ratio. None is no limit.
     release: float = Field(0.5, ge=0, le=1)  # Hysteresis closes at this share of the threshold.
@@ -106,9 +107,8 @@ class Decoder(Settings):
                 values = np.where(boxes.on, boxes.confidence, -np.inf)
                 tracks.append((np.append(boxes.onset, edges[-1]), values))
             else:
-                tracks.append(
-                    (edges, MedianFilter(rule.filter_length).push(edges, lane, True)[1][0])
-                )
+                median = MedianFilter(rule.filter_length, rule.ends)
+                tracks.append((edges, median.push(edges, lane, True)[1][0]))
         points = np.unique(np.concatenate([own for own, _ in tracks]))
         columns = [values[np.searchsorted(own, points[:-1], "right") - 1] for own, values in tracks]
         return Scores(np.column_stack(columns), scores.labels, edges=points / SECOND)
@@ -121,7 +121,8 @@ class LaneDecoder:
         self._rules = rules
         alike = defaultdict(list)
         for lane, rule in enumerate(rules):
-            alike[rule.filter_length, rule.limits if rule.method == "boxes" else None].append(lane)
+            limits = rule.limits if rule.method == "boxes" else None
+            alike[rule.filter_length, rule.ends, limits].append(lane)
         opens = np.array([rule.threshold for rule in rules])
         release = np.array([r.release if r.method == "hysteresis" else 1 for r in rules])
         holds = np.minimum(opens, opens * release)
@@ -130,9 +131,9 @@ class LaneDecoder:
                 np.array(lanes),
                 BoxDecoder(length, *limits, opens[lanes])
                 if limits
-                else FrameDecoder(length, opens[lanes], holds[lanes]),
+                else FrameDecoder(length, ends, opens[lanes], holds[lanes]),
             )
-            for (length, limits), lanes in alike.items()
+            for (length, ends, limits), lanes in alike.items()
         ]
         self._waiting: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -144,7 +145,7 @@ class LaneDecoder:
             values = np.concatenate([self._waiting[1], values], axis=1)
         step = max(1, BLOCK_VALUES // max(1, len(values)))
         while values.shape[1] > step:
-            found += self._run(edges[: step + 1], values[:, :step], False)
+            found += self.run(edges[: step + 1], values[:, :step], False)
             edges, values = edges[step:], values[:, step:]
         self._waiting = edges, values
         return found
@@ -152,23 +153,34 @@ class LaneDecoder:
     def finish(self, found: list[Pieces]) -> Pieces:
         """All events: those `found` by `push` and those that the end closes."""
         assert self._waiting
-        return _tidied(in_order(found + self._run(*self._waiting, True)), self._rules)
+        events = in_order(found + self.run(*self._waiting, True))
+        events = gaps_merged(events, microseconds([rule.max_gap for rule in self._rules]))
+        min_length = microseconds([rule.min_length for rule in self._rules])
+        return events.take(events.offset - events.onset >= min_length[events.lane])
 
-    def _run(self, edges: np.ndarray, values: np.ndarray, final: bool) -> list[Pieces]:
+    def run(self, edges: np.ndarray, values: np.ndarray, final: bool) -> list[Pieces]:
+        """Like `push`, but at once, where `push` gathers frames to be quick."""
         found = []
         for lanes, decoder in self._groups:
             pieces = decoder.push(edges, values[lanes].astype(np.float64, order="C"), final)
             found.append(pieces._replace(lane=lanes[pieces.lane]))
         return found
 
+    def state(self) -> tuple[Pieces, np.ndarray]:
+        """The events that are open, and for each lane the time before which no other can begin."""
+        ongoing, settled = [], np.zeros(len(self._rules), np.int64)
+        for lanes, decoder in self._groups:
+            pieces, own, times = decoder.state()
+            ongoing.append(pieces._replace(lane=lanes[pieces.lane]))
+            settled[lanes[own]] = times
+        return in_order(ongoing), settled
 
-def _tidied(events: Pieces, rules: Sequence[Rule]) -> Pieces:
-    """Merge across short gaps, keeping the best part's confidence, and then drop short events."""
-    max_gap = microseconds([rule.max_gap for rule in rules])
-    min_length = microseconds([rule.min_length for rule in rules])
+
+def gaps_merged(events: Pieces, max_gap: np.ndarray) -> Pieces:
+    """Merge across gaps no longer than their lane's limit, keeping the best part's confidence."""
     begins = changes(events.lane)
     begins[1:] |= events.onset[1:] - events.offset[:-1] > max_gap[events.lane[1:]]
-    if not begins.all():
-        events = events._replace(extreme=events.confidence).joined(begins)
-        events = events._replace(area=events.extreme * (events.offset - events.onset))
-    return events.take(events.offset - events.onset >= min_length[events.lane])
+    if begins.all():
+        return events
+    events = events._replace(extreme=events.confidence).joined(begins)
+    return events._replace(area=events.extreme * (events.offset - events.onset))

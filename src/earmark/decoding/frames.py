@@ -6,13 +6,14 @@ from earmark.decoding.pieces import NO_PIECES, Pieces, continued, runs
 
 
 class MedianFilter:
-    """A running median of `length` microseconds, with the recording mirrored at its ends.
+    """A running median of `length` microseconds, with the recording mirrored at its `ends`.
 
+    Or there it is "zero", or the frames without a full window "copy" the nearest that has one.
     The length becomes the nearest odd number of frames, going by the first frame.
     """
 
-    def __init__(self, length: int) -> None:
-        self._length = length
+    def __init__(self, length: int, ends: str = "mirror") -> None:
+        self._length, self._ends = length, ends
         self._reach = 0  # Frames on each side of the centre.
         self._edges = np.zeros(0, np.int64)  # Of the frames not yet given out.
         self._values: np.ndarray | None = None  # Those frames, after `_behind` earlier ones.
@@ -30,14 +31,20 @@ class MedianFilter:
         else:
             return edges, values
         reach, behind = self._reach, self._behind
-        ready = max(0, len(edges) - 1 - (0 if final else reach))
+        ready = max(0, len(edges) - 1 - (0 if final else reach + (self._ends == "copy")))
+        if self._ends == "copy" and not (behind or final) and ready <= reach:
+            ready = 0
         self._behind = reach if ready else behind
         if not ready:
             self._edges, self._values = edges, values
             return edges[:1], values[:, :0]
-        padded = np.pad(values, ((0, 0), (reach - behind, reach if final else 0)), "symmetric")
+        widths = (0, 0), (reach - behind, reach if final else 0)
+        padded = np.pad(values, widths, "constant" if self._ends == "zero" else "symmetric")
         self._edges, self._values = edges[ready:], padded[:, ready:]
-        return edges[: ready + 1], _medians(padded, reach)
+        medians = _medians(padded, reach)
+        if self._ends == "copy" and (first := widths[1][0]) <= (last := ready - 1 - widths[1][1]):
+            medians = medians[:, np.arange(ready).clip(first, last)]
+        return edges[: ready + 1], medians
 
 
 def _medians(padded: np.ndarray, reach: int) -> np.ndarray:
@@ -55,8 +62,8 @@ class FrameDecoder:
     Both have one row a lane. It looks ahead by half of the filter's length.
     """
 
-    def __init__(self, length: int, opens: np.ndarray, holds: np.ndarray) -> None:
-        self._filter = MedianFilter(length)
+    def __init__(self, length: int, ends: str, opens: np.ndarray, holds: np.ndarray) -> None:
+        self._filter = MedianFilter(length, ends)
         self._opens, self._holds = opens[:, None], holds[:, None]
         self._current = NO_PIECES  # The run that each lane is in.
 
@@ -75,3 +82,7 @@ class FrameDecoder:
         current = pieces.among_last(1)
         self._current = pieces.take(current)
         return pieces.take(pieces.on if final else pieces.on & ~current)
+
+    def state(self) -> tuple[Pieces, np.ndarray, np.ndarray]:
+        """The events that are open; and lanes, with the time before which no other can begin."""
+        return self._current.take(self._current.on), self._current.lane, self._current.offset

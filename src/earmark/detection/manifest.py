@@ -30,11 +30,13 @@ class Profile(Settings):
     floor: float = Field(0.3, ge=0, le=1)
     # Go on starting windows after one has reached the end, as RealDESED's own code does.
     past_end: bool = False
+    # Instead of stitching, settle each frame once so much more has been heard. For live audio.
+    look_ahead: float | None = Field(None, ge=0)
 
     @model_validator(mode="after")
     def _leaves_no_gap(self) -> Self:
-        if self.hop > self.window:
-            raise ValueError(f"the hop must not exceed the window of {self.window:g} s")
+        if self.hop > (most := self.window - (self.look_ahead or 0)):
+            raise ValueError(f"the hop must not exceed {most:g} s, or windows would leave gaps")
         return self
 
 
@@ -49,11 +51,13 @@ class Manifest(Settings):
     live: Profile
     parameters: int | None = None
     macs: int | None = None  # Multiply-accumulates for 10 s, without the front end.
-    # `networks` builds the PyTorch network from these four. Detection needs only the graph.
+    # `networks` builds the PyTorch network from these. Detection needs only the graph.
     front_end: dict[str, Any] = {}
     architecture: dict[str, Any] = {}
     frozen: dict[str, Any] | None = None
     attention: bool = False
+    nearby_frames: int = 0
+    nearby_share: float = 0.4
     provenance: dict[str, Any] = {}
 
 

@@ -16,7 +16,7 @@ from earmark.cores import in_threads
 from earmark.decoding.decoder import Decoder
 from earmark.detection.manifest import GRAPH, MANIFEST, Manifest, ProfileName, decoder_file
 from earmark.detection.runtime import OnnxRuntime, Runtime
-from earmark.detection.windows import stitch, windows
+from earmark.detection.windows import stitch, trailing_windows, windows
 from earmark.errors import EarmarkError
 from earmark.events import Events
 from earmark.names import find_recordings, pick_labels
@@ -41,6 +41,7 @@ class Model:
         self.decoder = decoder
         self.profile = manifest.offline if profile == "offline" else manifest.live
         self.labels = manifest.labels
+        self.threads: int | None = getattr(runtime, "concurrency", None)  # None is one a core.
 
     @classmethod
     def load(
@@ -51,10 +52,6 @@ class Model:
             raise EarmarkError(f"{folder} is a backbone without classes, so it cannot detect.")
         decoder = Decoder.load(folder / decoder_file(profile))
         return cls(manifest, runtime or OnnxRuntime(folder / GRAPH), decoder, profile)
-
-    @property
-    def _threads(self) -> int | None:
-        return getattr(self.runtime, "concurrency", None)
 
     def using(
         self,
@@ -107,45 +104,45 @@ class Model:
             return work(name, streams[name])
 
         for is_short, names in groupby(streams, lambda name: streams[name].is_short):
-            run = partial(in_threads, threads=self._threads) if is_short else map
+            run = partial(in_threads, threads=self.threads) if is_short else map
             yield from run(one, names)
 
     def stream(self, audio: AudioStream) -> Iterator[Scores]:
         """Consecutive stretches of a recording's scores, the last of which ends with it."""
-        manifest = self.manifest
-        rate, frame = manifest.sample_rate, manifest.frame_samples
-        length = round(self.profile.window * rate)
-        frames = max(1, length // frame)
-        if manifest.variable_length:
-            length = frames * frame
-        # Windows start on a frame, or else their frames could not be laid over each other.
-        hop = min(frames, max(1, round(self.profile.hop * rate / frame)))
-        blocks = audio.resampled(rate)
-        cut = windows(
-            blocks,
-            length,
-            hop * frame,
-            frame if manifest.variable_length else None,
-            self.profile.past_end,
-        )
-        logits = in_threads(self._logits, cut, self._threads)
-        stitched = stitch(logits, frames, hop, self.profile.stitch, self.profile.floor)
-
-        first, part = 0, next(stitched)
-        while True:
-            following = next(stitched, None)
-            samples = np.arange(first, first + len(part) + 1) * frame + manifest.first_frame_offset
-            edges = np.rint(samples * SECOND / rate)
+        manifest, first = self.manifest, 0
+        for part, is_last in self._settled(audio):
+            frames = np.arange(first, first + len(part) + 1)
+            samples = frames * manifest.frame_samples + manifest.first_frame_offset
+            edges = np.rint(samples * SECOND / manifest.sample_rate)
             edges[0] *= bool(first)
             end = max(1, int(audio.seconds * SECOND))  # Of what was read: at the last part, of all.
             count = int(np.searchsorted(edges[:-1], end))
-            edges = np.append(edges[:count], end if following is None else min(edges[count], end))
+            edges = np.append(edges[:count], end if is_last else min(edges[count], end))
             if count:
                 values = 1 / (1 + np.exp(-part[:count].clip(-80, 80)))
                 yield Scores(values.astype(np.float32), self.labels, edges=edges / SECOND)
-            if following is None:
-                return
-            first, part = first + len(part), following
+            first += len(part)
+
+    def _settled(self, audio: AudioStream) -> Iterator[tuple[np.ndarray, bool]]:
+        """Stretches of logits, each with whether it is the last."""
+        profile, variable = self.profile, self.manifest.variable_length
+        rate, frame = self.manifest.sample_rate, self.manifest.frame_samples
+        length = round(profile.window * rate)
+        frames = max(1, length // frame)
+        length = frames * frame if variable else length
+        # Windows start on a frame, or else their frames could not be laid over each other.
+        hop = min(frames, max(1, round(profile.hop * rate / frame)))
+        blocks = audio.resampled(rate)
+        run = partial(in_threads, threads=self.threads)
+        run = map if audio.is_live or self.threads == 1 else run  # type: ignore[assignment]
+        if profile.look_ahead is None:
+            cut = windows(blocks, length, hop * frame, frame * variable, profile.past_end)
+            return stitch(run(self._logits, cut), frames, hop, profile.stitch, profile.floor)  # type: ignore[operator]
+        ahead = min(frames - hop, round(profile.look_ahead * rate / frame))
+        return run(  # type: ignore[operator]
+            lambda pair: (self._logits(pair[0])[pair[1]], pair[1].stop is None),
+            trailing_windows(blocks, length, hop * frame, ahead * frame, frame, variable),
+        )
 
     def _logits(self, window: np.ndarray) -> np.ndarray:
         logits = self.runtime(window[None])[0]

@@ -34,20 +34,43 @@ def windows(
             parts, count = [held], len(held)
     held = np.concatenate(parts)
     for start in range(0, count, hop) if past_end else [0]:
-        tail = held[start:]
-        # After a constant offset zeros would click, but networks of fixed length learned on them.
-        yield (
-            np.pad(tail, (0, -len(tail) % frame), "edge")
-            if frame
-            else np.pad(tail, (0, length - len(tail)))
-        )
+        yield _filled(held[start:], length, frame)
+
+
+def trailing_windows(
+    blocks: Iterable[np.ndarray], length: int, hop: int, ahead: int, frame: int, variable: bool
+) -> Iterator[tuple[np.ndarray, slice]]:
+    """Windows that end `ahead` of each next `hop`, and the frames of each that it settles.
+
+    Each comes as soon as its samples have. The last one's slice is open.
+    """
+    held, done = np.zeros(0, np.float32), 0  # What is held begins on a frame.
+    for block in blocks:
+        held = np.concatenate([held, block])
+        while len(held) > (end := done + hop + ahead):
+            surplus = max(0, -((length - end) // frame) * frame)
+            held, done, end = held[surplus:], done - surplus, end - surplus
+            window = held[:end] if variable else _filled(held[:end], length, None)
+            yield window, slice(done // frame, (done + hop) // frame)
+            done += hop
+    surplus = min(done, max(0, -((length - len(held)) // frame) * frame))
+    window = _filled(held[surplus:], length, frame if variable else None)
+    yield window, slice((done - surplus) // frame, None)
+
+
+def _filled(samples: np.ndarray, length: int, frame: int | None) -> np.ndarray:
+    # After a constant offset zeros would click, but networks of fixed length learned on them.
+    if frame:
+        return np.pad(samples, (0, -len(samples) % frame), "edge")
+    return np.pad(samples, (0, length - len(samples)))
 
 
 def stitch(
     logits: Iterable[np.ndarray], length: int, hop: int, mode: Literal["mean", "max"], floor: float
-) -> Iterator[np.ndarray]:
+) -> Iterator[tuple[np.ndarray, bool]]:
     """Consecutive frames of logits, from windows of `length` frames that start every `hop`.
 
+    With each stretch comes whether it is the last.
     The mean weighs each window by a triangle that falls to `floor` at its ends.
     """
     triangle = 1 - np.abs(np.linspace(-1, 1, length))
@@ -55,7 +78,7 @@ def stitch(
     total, weight = np.zeros((0, 0)), np.zeros((0, 1))
     for window in logits:
         if len(total):
-            yield total[:hop] / weight[:hop]
+            yield total[:hop] / weight[:hop], False
         total_before, weight_before = total[hop:], weight[hop:]
         overlap = len(total_before)
         weight = weights[: len(window)].copy() if mode == "mean" else np.ones((len(window), 1))
@@ -65,4 +88,4 @@ def stitch(
             weight[:overlap] += weight_before
         elif overlap:
             total[:overlap] = np.maximum(total[:overlap], total_before)
-    yield total / weight
+    yield total / weight, True

@@ -53,16 +53,31 @@ def read_tables(
     """For each file, the recording that its name implies, and its events."""
     tables = {}
     for name, file in find_files(paths, LABEL_SUFFIXES, "label files").items():
-        if _NOT_LABELS.fullmatch(file.stem) and file not in paths:
+        if is_not_labels(file) and file not in paths:
             continue
-        into = Collector(str(file), _TOOL_SUFFIX.sub("", name) or name, label_column, problems)
         try:
-            tables[file] = into.name, _read_file(file, into)
+            tables[file] = read_table(name, file, label_column, problems)
         except EarmarkError as error:
             if problems is None:
                 raise
             problems.append(str(error))
     return tables
+
+
+def is_not_labels(path: Path) -> bool:
+    return bool(_NOT_LABELS.fullmatch(path.stem))
+
+
+def implied_name(name: str) -> str:
+    """The recording that a label file of this name is about."""
+    return _TOOL_SUFFIX.sub("", name) or name
+
+
+def read_table(
+    name: str, path: Path, label_column: str | None, problems: list[str] | None = None
+) -> tuple[str, Events]:
+    into = Collector(str(path), implied_name(name), label_column, problems)
+    return into.name, _read_file(path, into)
 
 
 def _read_file(path: Path, into: Collector) -> Events:
@@ -134,11 +149,9 @@ def combine(tables: Mapping[Path, Events], problems: list[str] | None = None) ->
 
 
 def renamed(events: Events, names: str | os.PathLike[str] | Mapping[str, str]) -> Events:
-    if not isinstance(names, Mapping):
-        names = _read_label_names(Path(names))
-    label = np.array([names.get(old, old) for old in events.label], object)
-    labels = tuple(dict.fromkeys(names.get(old, old) for old in events.labels))
-    return replace(events, label=label, labels=labels)
+    return events.renamed(
+        {}, names if isinstance(names, Mapping) else _read_label_names(Path(names))
+    )
 
 
 def _read_label_names(path: Path) -> dict[str, str]:

@@ -12,13 +12,13 @@ from pydantic_core import from_json
 
 from earmark.errors import EarmarkError
 from earmark.files import refuse_to_replace, writing
-from earmark.formats import columns
+from earmark.formats import columns, score_archive
 from earmark.formats.text import number, read_text, split_rows
 from earmark.names import files_under, output_stems
 from earmark.scores import LazyScores, Scores
 from earmark.times import format_seconds
 
-SCORE_SUFFIXES = (".tsv", ".csv")
+SCORE_SUFFIXES = (".tsv", ".csv", score_archive.SUFFIX)
 _ROWS_AT_A_TIME = 4096
 _BYTES_AT_A_TIME = 1 << 16
 # Tabs become commas. Whatever would be JSON but is no number becomes a syntax error.
@@ -30,6 +30,8 @@ def score_files(path: Path) -> dict[str, Path]:
         return {path.stem: path}
     files: dict[str, Path] = {}
     for name, file in files_under(path, SCORE_SUFFIXES):
+        if name.lower().endswith(score_archive.SUFFIX) and score_archive.is_other(file):
+            continue
         if (first := files.setdefault(name[:-4], file)) != file:
             raise EarmarkError(f"{first} and {file} are scores of one recording. Remove one.")
     return files
@@ -39,7 +41,7 @@ def open_scores(path: str | os.PathLike[str]) -> LazyScores:
     """Like `read_scores`, but each file is read when it is asked for, and not kept."""
     files = score_files(Path(path))
     if not files:
-        raise EarmarkError(f"{path} holds no score files (.tsv or .csv).")
+        raise EarmarkError(f"{path} holds no score files (.tsv, .csv or .npz).")
     return LazyScores({name: partial(_read, file) for name, file in files.items()})
 
 
@@ -52,6 +54,8 @@ def is_score_file(path: Path) -> bool:
     """Whether a table has onset, offset and then nothing but columns of scores."""
     if path.suffix.lower() not in SCORE_SUFFIXES or not path.is_file():
         return False
+    if path.suffix.lower() == score_archive.SUFFIX:
+        return score_archive.is_archive(path)
     with path.open("rb") as file:
         head = file.read(1 << 16)
     plain = head.startswith(b"onset\toffset\t")
@@ -65,6 +69,8 @@ def is_score_file(path: Path) -> bool:
 
 
 def _read(path: Path) -> Scores:
+    if path.suffix.lower() == score_archive.SUFFIX:
+        return score_archive.read(path)
     try:
         labels, table = _read_plain(path)
     except (ValueError, OverflowError, OSError):
@@ -130,25 +136,33 @@ def _read_any(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
 class ScoreFolder:
     """It holds nothing but scores, because `sed_scores_eval` refuses any other file among them."""
 
-    def __init__(self, folder: Path, recordings: Iterable[str]) -> None:
-        self._paths = {
-            name: folder / f"{stem}.tsv" for name, stem in output_stems(recordings).items()
-        }
-        refuse_to_replace(folder, self._paths.values(), is_score_file, "holds no frame scores")
-
-    def saving(self, recording: str, parts: Iterable[Scores]) -> Iterator[Scores]:
-        """Pass a stream of scores on while writing it. The file appears when the stream ends."""
-        with writing(self._paths[recording]) as file:
-            for index, part in enumerate(parts):
-                if not index:
-                    writer = csv.writer(file, delimiter="\t", lineterminator="\n")
-                    writer.writerow(["onset", "offset", *part.labels])
-                _write_frames(part, file)
-                yield part
+    def __init__(self, folder: Path, recordings: Iterable[str], binary: bool = False) -> None:
+        stems = output_stems(recordings)
+        suffix, other = (".npz", ".tsv") if binary else (".tsv", ".npz")
+        self.paths = {name: folder / f"{stem}{suffix}" for name, stem in stems.items()}
+        refuse_to_replace(folder, self.paths.values(), is_score_file, "holds no frame scores")
+        if any((folder / f"{stem}{other}").exists() for stem in stems.values()):
+            raise EarmarkError(
+                f"{folder} has these scores as {other} files. Choose another folder."
+            )
 
     def write(self, recording: str, scores: Scores) -> None:
-        for _ in self.saving(recording, [scores]):
+        for _ in save_scores(self.paths[recording], [scores]):
             pass
+
+
+def save_scores(path: Path, parts: Iterable[Scores]) -> Iterator[Scores]:
+    """Pass a stream of scores on while writing it. The file appears when the stream ends."""
+    if path.suffix == score_archive.SUFFIX:
+        yield from score_archive.saving(path, parts)
+        return
+    with writing(path) as file:
+        for index, part in enumerate(parts):
+            if not index:
+                writer = csv.writer(file, delimiter="\t", lineterminator="\n")
+                writer.writerow(["onset", "offset", *part.labels])
+            _write_frames(part, file)
+            yield part
 
 
 def _write_frames(scores: Scores, file: TextIO) -> None:

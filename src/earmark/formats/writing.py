@@ -81,11 +81,11 @@ class EventFolder:
     """One label file a recording, in subfolders that mirror the recordings' names."""
 
     def __init__(self, folder: Path, recordings: Iterable[str], form: Format) -> None:
-        self._names = {name: stem + form.suffix for name, stem in output_stems(recordings).items()}
-        self._folder = OutputFolder(folder, self._names.values())
+        self.names = {name: stem + form.suffix for name, stem in output_stems(recordings).items()}
+        self.folder = OutputFolder(folder, self.names.values())
         self._format = form
 
-    def write(self, events: Events) -> None:
+    def write(self, events: Events, key: str = "") -> None:
         for recording, own in events.by_recording():
-            with self._folder.writing(self._names[recording]) as file:
+            with self.folder.writing(self.names[recording], key) as file:
                 self._format.write(own, file)

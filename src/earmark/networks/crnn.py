@@ -1,14 +1,17 @@
 """The DCASE 2024 Task 4 baseline: gated convolutions, a frozen backbone's embeddings, a BiGRU."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from earmark.networks.masks import kept, random_spans
 from earmark.networks.transformer import pooled
 
 _SUMMARY_UNITS = 512
+_CACHED_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,14 @@ class CrnnSettings:
     dropout: float = 0.2
     # How the frozen backbone's frames become ours: by means, by the nearest, or one summary.
     fusion: Literal["pool1d", "interpolate", "frame"] = "pool1d"
-    stride: ClassVar[int] = 4
+    time_pools: int = 2  # The first blocks, which halve time as well as frequency.
+    momentum: float = 0.99  # Of the batch norms, in PyTorch's sense.
+    # In training, a span of fewer frames than this is zeroed in each of the two that are fused.
+    masked_frames: int = 0
+
+    @property
+    def stride(self) -> int:
+        return 2**self.time_pools
 
     @property
     def width(self) -> int:
@@ -30,26 +40,39 @@ class CrnnSettings:
 
 
 class _GatedBlock(nn.Module):
-    def __init__(self, before: int, after: int, pool: tuple[int, int], dropout: float) -> None:
+    def __init__(
+        self, before: int, after: int, pool: tuple[int, int], settings: CrnnSettings
+    ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(before, after, 3, padding=1)
-        self.norm = nn.BatchNorm2d(after, eps=0.001, momentum=0.99)
+        self.norm = nn.BatchNorm2d(after, eps=0.001, momentum=settings.momentum)
         self.gate = nn.Conv2d(after, after, 1)
-        self.pool = nn.Sequential(nn.Dropout(dropout), nn.AvgPool2d(pool))
+        self.pool, self.dropout = pool, settings.dropout
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(self.conv(x))
-        return self.pool(self.gate(x) * x.sigmoid())
+        if not self.training or x.device.type != "cpu" or x.numel() <= 4 * _CACHED_VALUES:
+            return self._gated(x)
+        # What follows is memory traffic. A few clips at a time stay in the processor's cache, and
+        # computing them again for the gradient is quicker than storing five such tensors.
+        clips = x.split(max(1, _CACHED_VALUES // x[0].numel()))
+        return torch.cat([checkpoint(self._gated, own, use_reentrant=False) for own in clips])
+
+    def _gated(self, x: Tensor) -> Tensor:
+        x = self.gate(x) * x.sigmoid()
+        if not (self.training and self.dropout):
+            return nn.functional.avg_pool2d(x, self.pool)
+        return nn.functional.avg_pool2d(x * kept(x, self.dropout), self.pool) / (1 - self.dropout)
 
 
 class Crnn(nn.Module):
     def __init__(self, settings: CrnnSettings, bands: int, frozen_width: int) -> None:
         super().__init__()
-        self.fusion = settings.fusion
+        self.fusion, self.masked_frames = settings.fusion, settings.masked_frames
         sizes = zip((1, *settings.channels), settings.channels, strict=False)
         self.blocks = nn.Sequential(
             *(
-                _GatedBlock(a, b, (2 if i < 2 else 1, 2), settings.dropout)
+                _GatedBlock(a, b, (2 if i < settings.time_pools else 1, 2), settings)
                 for i, (a, b) in enumerate(sizes)
             )
         )
@@ -68,8 +91,18 @@ class Crnn(nn.Module):
     def forward(self, mel: Tensor, frozen: Tensor | None = None) -> Tensor:
         x = self.blocks(mel[:, None]).transpose(1, 2).flatten(2)
         if frozen is not None:
-            x = self.fuse(self.dropout(torch.cat([x, self._aligned(frozen, x.shape[1])], dim=2)))
+            both = [self._masked(x), self._masked(self._aligned(frozen, x.shape[1]))]
+            x = self.fuse(self.dropout(torch.cat(both, dim=2)))
         return self.dropout(self.gru(x)[0])
+
+    def shortened(self, frozen: Tensor, frames: int) -> Tensor:
+        """The least of the frozen embeddings that gives the same result."""
+        return frozen if self.fusion == "frame" else self._aligned(frozen, frames)
+
+    def _masked(self, x: Tensor) -> Tensor:
+        if not (self.training and self.masked_frames):
+            return x
+        return x * ~random_spans(len(x), x.shape[1], self.masked_frames - 1, x.device)[..., None]
 
     def _aligned(self, frozen: Tensor, frames: int) -> Tensor:
         if self.fusion == "pool1d":

@@ -22,17 +22,29 @@ from earmark.networks.frontend import LogMel
 from earmark.networks.network import Network, NetworkSettings
 
 
+def network_settings(manifest: Manifest) -> NetworkSettings:
+    stored = manifest.model_dump(include={field.name for field in fields(NetworkSettings)})
+    return TypeAdapter(NetworkSettings).validate_python(stored)
+
+
 def load_network(folder: Path) -> Network:
     manifest = Manifest.load(folder / MANIFEST)
     try:
-        stored = manifest.model_dump(include={field.name for field in fields(NetworkSettings)})
-        network = Network(
-            TypeAdapter(NetworkSettings).validate_python(stored), len(manifest.labels)
-        )
+        network = Network(network_settings(manifest), len(manifest.labels))
         network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
     except (ValueError, RuntimeError, SafetensorError) as error:
         raise EarmarkError(f"{folder} cannot be loaded in PyTorch: {error!s:.500}") from None
     return network.eval()
+
+
+def describe(network: Network, **described: Any) -> Manifest:
+    return Manifest(
+        **asdict(network.settings),
+        frame_samples=network.settings.frame_samples,
+        variable_length=network.settings.variable_length,
+        parameters=sum(parameter.numel() for parameter in network.parameters()),
+        **described,
+    )
 
 
 def save_network(network: Network, folder: Path, **described: Any) -> Manifest:
@@ -41,14 +53,8 @@ def save_network(network: Network, folder: Path, **described: Any) -> Manifest:
     `described` has what the network cannot know about itself: labels, profiles and provenance.
     """
     settings, network = network.settings, network.cpu().eval()
-    manifest = Manifest(
-        **asdict(settings),
-        frame_samples=settings.frame_samples,
-        variable_length=settings.variable_length,
-        parameters=sum(parameter.numel() for parameter in network.parameters()),
-        macs=count_macs(network),
-        **described,
-    )
+    manifest = describe(network, **described)
+    manifest = manifest.changed(macs=count_macs(network, min(10, manifest.offline.window)))
     folder.mkdir(parents=True, exist_ok=True)
     graph = _export(network, round(manifest.offline.window * settings.sample_rate))
     weights = safetensors.torch.save(
@@ -61,9 +67,10 @@ def save_network(network: Network, folder: Path, **described: Any) -> Manifest:
     return manifest
 
 
-def count_macs(network: Network) -> int:
+def count_macs(network: Network, window: float = 10) -> int:
     """In the matrix products and convolutions for 10 s, without the front ends."""
-    samples = torch.zeros(1, 10 * network.settings.sample_rate)
+    rate = network.settings.sample_rate
+    samples = torch.zeros(1, round(window * rate))
     # The counter does not see into the fused kernels for attention.
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         network(samples)
@@ -71,7 +78,7 @@ def count_macs(network: Network) -> int:
         for module in network.modules():
             if isinstance(module, LogMel):
                 module(samples)
-        return (2 * whole - counter.get_total_flops()) // 2
+        return round((whole - counter.get_total_flops() / 2) * 10 / window)
 
 
 def _export(network: Network, window: int) -> onnx.ModelProto:

@@ -34,6 +34,7 @@ class MelSettings:
     scale: Literal["htk", "kaldi", "slaney"] = "htk"
     low_hz: float = 40.0
     high_hz: float = 7800.0
+    knee_hz: float = 700.0  # Where the HTK and Kaldi scales turn from linear to logarithmic.
     first_bin: int = 2  # A constant offset falls into the two bins before, and should be silence.
     added: float = 1e-10  # To each band, before the logarithm.
     floor: float = 0.0  # Or instead, the least that a band can be.
@@ -78,10 +79,14 @@ class LogMel(nn.Module):
             self.register_buffer(name, torch.tensor(array).float().contiguous(), persistent=False)
 
     def forward(self, samples: Tensor) -> Tensor:
+        return self.level(self.energies(samples))
+
+    def energies(self, samples: Tensor) -> Tensor:
+        """The bands before the logarithm."""
         with torch.autocast(samples.device.type, enabled=False):
             even, odd = self._half_transforms(samples[:, None])
             lower = self.filters[0] @ self._strength(even + odd)
-            return self._level(lower + self.filters[1] @ self._strength(even - odd)).transpose(1, 2)
+            return (lower + self.filters[1] @ self._strength(even - odd)).transpose(1, 2)
 
     def _half_transforms(self, samples: Tensor) -> list[Tensor]:
         settings, pad = self.settings, nn.functional.pad
@@ -110,7 +115,7 @@ class LogMel(nn.Module):
         real, imaginary = (parts * parts).chunk(2, dim=1)
         return (real + imaginary).sqrt() if self.settings.magnitude else real + imaginary
 
-    def _level(self, mel: Tensor) -> Tensor:
+    def level(self, mel: Tensor) -> Tensor:
         settings = self.settings
         level = torch.log(mel.clamp(min=settings.floor) if settings.floor else mel + settings.added)
         if settings.span is not None:
@@ -129,7 +134,7 @@ def _mel_filters(settings: MelSettings, hertz: np.ndarray) -> np.ndarray:
 
     def mels(hertz: np.ndarray) -> np.ndarray:
         if settings.scale != "slaney":
-            return np.log1p(hertz / 700)
+            return np.log1p(hertz / settings.knee_hz)
         return np.minimum(hertz, 1000) * 0.015 + np.log(
             np.maximum(hertz, 1000) / 1000
         ) * 27 / np.log(6.4)
@@ -139,7 +144,7 @@ def _mel_filters(settings: MelSettings, hertz: np.ndarray) -> np.ndarray:
     if settings.scale == "kaldi":
         hertz = mels(hertz)
     elif settings.scale == "htk":
-        corners = 700 * np.expm1(corners)
+        corners = settings.knee_hz * np.expm1(corners)
     else:
         corners = np.minimum(corners, 15) / 0.015 * 6.4 ** (np.maximum(corners - 15, 0) / 27)
     triangles = [np.interp(hertz, corners[i : i + 3], [0, 1, 0]) for i in range(settings.bands)]

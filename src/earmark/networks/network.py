@@ -35,6 +35,10 @@ class NetworkSettings:
     architecture: Architecture = field(default_factory=ConvNetSettings)
     frozen: FrozenSettings | None = None  # A second backbone, whose embeddings a CRNN fuses.
     attention: bool = False  # Whether the head can pool frames into clip scores by attention.
+    # A sound is likelier, and may only be masked, if it was heard nearby. So each logit moves by
+    # `nearby_share` towards its label's highest within so many frames on either side.
+    nearby_frames: int = 0
+    nearby_share: float = 0.4
 
     def __post_init__(self) -> None:
         if self.frozen and not isinstance(self.architecture, CrnnSettings):
@@ -90,7 +94,14 @@ class Network(nn.Module):
 
     def from_mel(self, mel: Tensor, frozen: Tensor | None = None) -> tuple[Tensor, Tensor]:
         embeddings = self.backbone(mel) if frozen is None else self.backbone(mel, frozen)
-        return self.head(embeddings) if self.head else embeddings[..., :0], embeddings
+        return self.logits(embeddings), embeddings
+
+    def logits(self, embeddings: Tensor) -> Tensor:
+        logits = self.head(embeddings) if self.head else embeddings[..., :0]
+        if reach := self.settings.nearby_frames:
+            highest = nn.functional.max_pool1d(logits.transpose(1, 2), 2 * reach + 1, 1, reach)
+            logits = logits + self.settings.nearby_share * (highest.transpose(1, 2) - logits)
+        return logits
 
     def clip_probabilities(
         self, logits: Tensor, embeddings: Tensor, known: Tensor | None = None

@@ -12,7 +12,7 @@ from earmark.errors import EarmarkError
 from earmark.pretrained.catalogue import MICROSOFT_BEATS, PUBLISHED
 
 BUILTIN = Path(__file__).parent.parent / "builtin"
-_TRAIN_EXTRA = ("torch", "lightning", "onnxscript", "safetensors", "pooch")
+_TRAIN_EXTRA = ("torch", "lightning", "onnxscript", "safetensors", "pooch", "codecarbon", "thop")
 TIMEOUT_SECONDS = 30
 
 log = logging.getLogger("earmark")

@@ -1,6 +1,5 @@
 """The authors' checkpoint into a model folder."""
 
-import hashlib
 import logging
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import torch
 from earmark import __version__
 from earmark.detection.manifest import Profile, decoder_file
 from earmark.errors import EarmarkError
-from earmark.files import new_folder
+from earmark.files import digest, new_folder
 from earmark.networks.checkpoints import fill, has_head, read_tensors
 from earmark.networks.folder import save_network
 from earmark.networks.network import Network
@@ -60,7 +59,7 @@ def import_model(
             "earmark": __version__,
             "name": name,
             "licence": LICENCE,
-            "checkpoints": {file.name: _sha256(file) for file in (checkpoint, backbone) if file},
+            "checkpoints": {file.name: digest(file) for file in (checkpoint, backbone) if file},
         }
         if network.head:
             provenance |= {"source": facts.address, "published": facts.score}
@@ -69,13 +68,8 @@ def import_model(
             draft,
             labels=facts.labels if network.head else (),
             offline=Profile(window=10, hop=5),
-            live=Profile(window=10, hop=1),
+            live=Profile(window=10, hop=1, look_ahead=0.5),
             provenance=provenance,
         )
         facts.decoder("median").save(draft / decoder_file("offline"))
         facts.decoder("hysteresis").save(draft / decoder_file("live"))
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from earmark.errors import EarmarkError
-from earmark.files import replacing
 from earmark.metrics.evaluation import evaluate
 from earmark.metrics.result import Result
 from earmark.report import plots
@@ -41,6 +40,5 @@ def write_plots(
         errors = {name: [step[name]["onset_er"].value for step in sweep] for name in estimates}
         figures["error-rate-collar"] = plots.error_against_collar(COLLARS, errors)
     for name, figure in figures.items():
-        with replacing(folder / f"{name}.png") as draft:
-            figure.savefig(draft, format="png")
+        plots.save(figure, folder / f"{name}.png")
     return list(figures)

@@ -1,21 +1,35 @@
 """Plots of results. Each function returns a Matplotlib figure, and needs no screen."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
 
+from earmark.files import replacing
 from earmark.metrics.result import Metric, Result
 
+if TYPE_CHECKING:
+    from earmark.report.summary import Row
+
 MOST_IN_LEGEND = 20
+MOST_PANELS = 8
 ROWS_IN_TABLE = 60
 
 
-def _plain(text: str) -> str:
+def plain_text(text: str) -> str:
     """A user's text, in which Matplotlib finds no mathematics and no reason to hide it."""
     return (" " * text.startswith("_") + text[:60]).replace("$", r"\$")
+
+
+def save(figure: Figure, path: Path) -> None:
+    with replacing(path) as draft:
+        figure.savefig(draft, format="png")
 
 
 def _axes(title: str, x: str, y: str, height: float = 4.5) -> tuple[Figure, Axes]:
@@ -32,7 +46,7 @@ def _class_curves(figure: Figure, axes: Axes, metric: Metric, step: str) -> Figu
         if label is None:
             style = {"color": "black", "linewidth": 2.5, "label": "all classes"}
         elif named:
-            name = f"{_plain(label)} ({metric.per_label[label]:.2f})"
+            name = f"{plain_text(label)} ({metric.per_label[label]:.2f})"
             style = {"label": name, "linestyle": "-" if index < 10 else "--", "linewidth": 1.2}
         axes.plot(x, y, drawstyle=step, **style)
     axes.set(ylim=(0, 1.02), xlim=(0, None))
@@ -71,7 +85,7 @@ def class_table(result: Result) -> Figure:
     axes.grid(False)
     axes.imshow(good[rows], cmap="Blues", vmin=0, vmax=1, aspect="auto")
     axes.set_xticks(range(len(names)), names, rotation=35, ha="right")
-    axes.set_yticks(range(len(rows)), [_plain(labels[row]) for row in rows])
+    axes.set_yticks(range(len(rows)), [plain_text(labels[row]) for row in rows])
     for (y, x), value in np.ndenumerate(values[rows]):
         colour = "white" if good[rows[y], x] > 0.6 else "black"
         text = f"{value:.2f}" if np.isfinite(value) else ""
@@ -82,7 +96,7 @@ def class_table(result: Result) -> Figure:
 def error_against_collar(collars: Sequence[float], errors: Mapping[str, Sequence[float]]) -> Figure:
     figure, axes = _axes("Error rate against collar", "Onset collar in seconds", "onset_er")
     for name, values in errors.items():
-        axes.plot(collars, values, marker="o", label=_plain(name))
+        axes.plot(collars, values, marker="o", label=plain_text(name))
     axes.set_ylim(0)
     axes.legend()
     return figure
@@ -99,7 +113,7 @@ def deletions_against_insertions(systems: Mapping[str, Result], name: str) -> Fi
         axes.plot(*at, "o", color="C0")
         if len(points) <= ROWS_IN_TABLE:
             axes.annotate(
-                _plain(label), at, xytext=(4, 4), textcoords="offset points", size="small"
+                plain_text(label), at, xytext=(4, 4), textcoords="offset points", size="small"
             )
     axes.margins(0.15)
     axes.set(xlim=(0, None), ylim=(0, None))
@@ -113,7 +127,7 @@ def intervals(systems: Mapping[str, Result], name: str) -> Figure:
         if metric.low is not None and metric.high is not None:
             axes.plot([metric.low, metric.high], [row, row], color="C0", marker="|")
         axes.plot(metric.value, row, "o", color="C0")
-    axes.set_yticks(range(len(systems)), list(map(_plain, systems)))
+    axes.set_yticks(range(len(systems)), list(map(plain_text, systems)))
     axes.set_ylim(len(systems) - 0.5, -0.5)
     return figure
 
@@ -135,3 +149,32 @@ def all_plots(systems: Mapping[str, Result]) -> Iterator[tuple[str, Figure]]:
             yield f"deletions-insertions-{name}", deletions_against_insertions(systems, name)
         if metric.low is not None or len(compared) > 1:
             yield f"intervals-{name}", intervals(compared, name)
+
+
+def activity(rows: Sequence["Row"]) -> Figure:
+    """A summary's active minutes, in a panel for each of the most active labels."""
+    by_label = defaultdict(list)
+    for row in rows:
+        by_label[row.label].append(row)
+    labels = sorted(by_label, key=lambda k: -sum(row.active_minutes for row in by_label[k]))[
+        :MOST_PANELS
+    ]
+    figure = Figure(figsize=(10, 1.2 + 1.3 * max(1, len(labels))), dpi=130, layout="constrained")
+    panels = figure.subplots(max(1, len(labels)), sharex=True, squeeze=False)[:, 0]
+    figure.supylabel("Active minutes", fontsize="medium")
+    for label, axes in zip(labels, panels, strict=False):
+        own = by_label[label]
+        starts = date2num([datetime.fromisoformat(row.period).replace(tzinfo=None) for row in own])
+        width = 1.0 if len({row.period[11:16] for row in own}) == 1 < len(own) else 1 / 24
+        axes.broken_barh(
+            [(x, width) for x in starts], (0, 1), transform=axes.get_xaxis_transform(), color="0.93"
+        )
+        axes.bar(starts + width / 2, [row.active_minutes for row in own], 0.9 * width)
+        axes.set_title(plain_text(label), loc="left", fontsize="medium")
+        axes.xaxis.set_major_locator(locator := AutoDateLocator())
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    offsets = " and ".join(
+        dict.fromkeys(f"UTC{row.period[16:]}" for row in rows if row.period[16:])
+    )
+    panels[-1].set_xlabel(f"Time in {offsets or 'no stated zone'}. Recorded periods are shaded.")
+    return figure

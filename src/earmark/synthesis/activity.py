@@ -19,8 +19,10 @@ def loud_spans(samples: np.ndarray, sample_rate: int) -> tuple[list[Span], float
     loud = power > power.max() * 10 ** (-RANGE_DB / 10)
     if not loud.any():
         return [], 0.0
-    edges = np.flatnonzero(np.diff(loud, prepend=False, append=False)) * size / sample_rate
-    return list(zip(edges[::2], edges[1::2], strict=True)), float(np.sqrt(power[loud].mean()))
+    edges = np.flatnonzero(np.diff(loud, prepend=False, append=False)) * size
+    runs = np.minimum(edges, len(samples)).reshape(-1, 2)
+    level = np.sqrt(power[loud].sum() * size / np.diff(runs).sum())
+    return [(onset, offset) for onset, offset in (runs / sample_rate).tolist()], float(level)
 
 
 def as_events(spans: list[Span]) -> list[Span]:

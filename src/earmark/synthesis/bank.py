@@ -1,32 +1,41 @@
-"""A bank of decoded clips, and its cache on disk. Reading the cache needs only NumPy."""
+"""A bank of clips."""
 
-import json
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Self
 
 import numpy as np
 
+from earmark.synthesis.activity import Span, as_events, loud_spans
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
 class Clip:
     """One sound. For a background, `labels` are the classes that it is likely to hold."""
 
-    samples: np.ndarray
+    name: str
+    sound: np.ndarray | Callable[[], np.ndarray]  # Or how to decode it, when it is first needed.
     labels: tuple[str, ...]
     source: str
+
+    @property
+    def samples(self) -> np.ndarray:
+        sound = self.sound
+        self.sound = sound = sound() if callable(sound) else sound
+        return sound
 
 
 @dataclass(frozen=True)
 class Bank:
-    """Event clips of one label each, and backgrounds to lay them over."""
+    """Event clips of one label each, backgrounds to lay them over, and clips of no label."""
 
     events: list[Clip]
     backgrounds: list[Clip]
     sample_rate: int
+    others: list[Clip] = field(default_factory=list)
+    _activity: dict[str, list[Span]] = field(default_factory=dict, repr=False)
 
     @cached_property
     def by_label(self) -> dict[str, list[Clip]]:
@@ -35,44 +44,46 @@ class Bank:
             clips[clip.labels[0]].append(clip)
         return dict(sorted(clips.items()))
 
+    @cached_property
+    def by_name(self) -> dict[str, Clip]:
+        return {clip.name: clip for clip in self.events + self.backgrounds + self.others}
+
     @property
     def labels(self) -> tuple[str, ...]:
         return tuple(self.by_label)
 
-    def split(self, share: float) -> tuple["Bank", "Bank"]:
-        """Training and held-out banks, which share their backgrounds but no event source.
+    def activity(self, clip: Clip) -> list[Span]:
+        """When a clip is active. A silent one counts as active throughout, and adds nothing."""
+        if clip.name not in self._activity:
+            spans = as_events(loud_spans(clip.samples, self.sample_rate)[0])
+            self._activity[clip.name] = spans or [(0, len(clip.samples) / self.sample_rate)]
+        return self._activity[clip.name]
 
-        Clips cut from one recording sound alike, so whole sources are held out: about `share`
-        of each label's, and at least one. The choice depends on their names alone.
+    def split(self, share: float, *, backgrounds: bool = False) -> tuple["Bank", "Bank"]:
+        """Two banks that share no source of events, nor if asked of backgrounds.
+
+        Clips cut from one recording sound alike, so whole sources go to the second bank: about
+        `share` of each label's, and at least one. The choice depends on their names alone.
         """
-        held: set[str] = set()
-        for clips in self.by_label.values():
-            sources = sorted({c.source for c in clips}, key=lambda s: (zlib.crc32(s.encode()), s))
-            held.update(sources[: max(1, round(share * len(sources)))])
-        kept = [clip for clip in self.events if clip.source not in held]
-        aside = [clip for clip in self.events if clip.source in held]
-        return (
-            Bank(kept, self.backgrounds, self.sample_rate),
-            Bank(aside, self.backgrounds, self.sample_rate),
-        )
+        groups = [*self.by_label.values(), self.others, self.backgrounds if backgrounds else []]
+        held = {source for clips in groups for source in chosen((c.source for c in clips), share)}
 
-    def save(self, folder: Path) -> None:
-        clips = self.events + self.backgrounds
-        np.save(folder / "samples.npy", np.concatenate([clip.samples for clip in clips]))
-        index = {
-            "sample_rate": self.sample_rate,
-            "events": len(self.events),
-            "clips": [(len(clip.samples), clip.labels, clip.source) for clip in clips],
-        }
-        (folder / "index.json").write_text(json.dumps(index))
+        def part(aside: bool) -> Bank:
+            def own(clips: list[Clip]) -> list[Clip]:
+                return [clip for clip in clips if (clip.source in held) == aside]
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Map a cache into memory, so that the processes of one run share it."""
-        index = json.loads((folder / "index.json").read_text())
-        samples = np.asarray(np.load(folder / "samples.npy", mmap_mode="r"))
-        clips, start = [], 0
-        for length, labels, source in index["clips"]:
-            clips.append(Clip(samples[start : start + length], tuple(labels), source))
-            start += length
-        return cls(clips[: index["events"]], clips[index["events"] :], index["sample_rate"])
+            beds = own(self.backgrounds) if backgrounds else self.backgrounds
+            return replace(self, events=own(self.events), backgrounds=beds, others=own(self.others))
+
+        return part(False), part(True)
+
+
+def shuffled(names: Iterable[str]) -> list[str]:
+    """The distinct names in an order that looks random, and that other names do not change."""
+    return sorted(set(names), key=lambda name: (zlib.crc32(name.encode(errors="replace")), name))
+
+
+def chosen(names: Iterable[str], share: float) -> list[str]:
+    """About `share` of the distinct names, and at least one."""
+    order = shuffled(names)
+    return order[: max(1, round(share * len(order)))]

@@ -1,4 +1,4 @@
-"""Random changes of speed, tone and room, and steady noise. All work on the spectrum."""
+"""Changes of speed, length, tone and room, and steady noise. All work on the spectrum."""
 
 import numpy as np
 from numpy.random import Generator
@@ -29,44 +29,61 @@ def _curve(decibels: np.ndarray, bins: int) -> np.ndarray:
     return np.repeat(coarse.astype(np.float32), np.diff(np.arange(1025) * bins // 1024))
 
 
-def _random_tone(rng: Generator, bins: int, depth_db: float) -> np.ndarray:
-    return _curve(rng.uniform(-depth_db, depth_db, rng.integers(2, 12)), bins)
-
-
-def vary(samples: np.ndarray, rng: Generator, speed: float, depth_db: float) -> np.ndarray:
-    """The sound about `speed` times as fast and as high, through a random equaliser."""
+def varied(samples: np.ndarray, speed: float, tone: tuple[float, ...]) -> np.ndarray:
+    """A copy that is about `speed` times as fast and as high, through an equaliser."""
+    if speed == 1 and not tone:
+        return samples.copy()
     size = _fast_length(len(samples))
     new_size = _fast_length(size / speed)
     spectrum = np.fft.rfft(samples, size)
-    spectrum *= _random_tone(rng, len(spectrum), depth_db)
+    spectrum *= _curve(np.array(tone or [0.0]), len(spectrum))
     return np.fft.irfft(spectrum, new_size)[: max(1, len(samples) * new_size // size)]
+
+
+def stretched(samples: np.ndarray, factor: float, sample_rate: int) -> np.ndarray:
+    """The sound `factor` times as long at the same pitch, by a phase vocoder."""
+    if factor == 1:
+        return samples
+    hop = _fast_length(0.008 * sample_rate)
+    length = max(1, round(len(samples) * factor))
+    starts = np.round(np.arange(length // hop + 2) * hop / factor).astype(int)
+    padded = np.pad(samples, (3 * hop, max(0, starts[-1] - len(samples)) + 2 * hop))
+    taper = np.hanning(4 * hop + 1)[:-1]
+    frames = np.lib.stride_tricks.sliding_window_view(padded, 4 * hop)
+    now, before = np.fft.rfft(frames[starts + hop] * taper), np.fft.rfft(frames[starts] * taper)
+    phase = np.angle(before[:1]) + np.cumsum(np.angle(now * before.conj()), axis=0)
+    grains = np.fft.irfft(np.abs(now) * np.exp(1j * phase)) * taper / 1.5
+    out = np.zeros((len(starts) + 3, hop), np.float32)
+    for quarter, part in enumerate(np.split(grains, 4, axis=1)):
+        out[quarter:][: len(starts)] += part
+    return out.ravel()[2 * hop :][:length]
 
 
 def record(
     samples: np.ndarray, sample_rate: int, rng: Generator, *, room: bool, microphone: bool
 ) -> np.ndarray:
-    """The sound as heard in a random room, through a random microphone."""
+    """Tracks as heard in a random room, through a random microphone."""
     if not (room or microphone):
         return samples
     response = _room_response(sample_rate, rng) if room else np.ones(1, np.float32)
-    size = _fast_length(len(samples) + len(response))
+    size = _fast_length(samples.shape[-1] + len(response))
     spectrum = np.fft.rfft(samples, size)
     if room:
         spectrum *= np.fft.rfft(response, size)
     if microphone:
-        spectrum *= _microphone_response(len(spectrum), rng)
-    return np.fft.irfft(spectrum, size)[: len(samples)]
+        spectrum *= _microphone_response(spectrum.shape[-1], rng)
+    return np.fft.irfft(spectrum, size)[..., : samples.shape[-1]]
 
 
 def _room_response(sample_rate: int, rng: Generator) -> np.ndarray:
     """A direct path, then noise that dies away, the treble sooner than the bass."""
-    length = round(rng.uniform(0.15, 0.9) * sample_rate)  # The time to fall by 60 dB.
+    length = round(rng.uniform(0.15, 1.1) * sample_rate)  # The time to fall by 60 dB.
     decay = np.exp(np.linspace(0, -6.9, length, dtype=np.float32))
     white = rng.standard_normal(length, dtype=np.float32)
     dull = np.convolve(white, np.full(4, 0.5, np.float32), "same")
     tail = (dull + white * np.sqrt(decay)) * decay
     tail[: round(rng.uniform(0.002, 0.015) * sample_rate)] = 0
-    tail *= amplitude(rng.uniform(-15, 4)) / np.linalg.norm(tail)
+    tail *= amplitude(rng.uniform(-15, 7)) / np.linalg.norm(tail)
     tail[0] = 1
     return tail
 
@@ -74,19 +91,28 @@ def _room_response(sample_rate: int, rng: Generator) -> np.ndarray:
 def _microphone_response(bins: int, rng: Generator) -> np.ndarray:
     """An uneven response with little bass, and at times without the top of the band."""
     frequency = np.linspace(1e-4, 1, bins, dtype=np.float32)  # Of the Nyquist frequency.
-    response = _random_tone(rng, bins, 5) / (1 + (2 ** rng.uniform(-8, -4.7) / frequency) ** 2)
+    response = _curve(rng.uniform(-5, 5, rng.integers(2, 12)), bins)
+    response /= 1 + (2 ** rng.uniform(-8, -4.7) / frequency) ** 2
     if rng.random() < 0.2:
         response[frequency > rng.uniform(0.42, 1)] = 0
     return response
 
 
 def noise(length: int, sample_rate: int, rng: Generator) -> np.ndarray:
-    """Steady noise between white and brown, at times with mains hum."""
+    """Steady noise between white and brown, at times with notches, resonances or mains hum."""
     size = _fast_length(length)
     bins = size // 2 + 1
     spectrum = (rng.random(2 * bins, dtype=np.float32) - 0.5).view(np.complex64)
     slope = np.linspace(0, -7 * rng.uniform(-1, 7), 10)
     spectrum *= _curve(slope + rng.normal(0, rng.uniform(0, 4), 10), bins)
+    frequency = np.linspace(1e-4, 1, bins, dtype=np.float32)  # Of the Nyquist frequency.
+    if rng.random() < 0.25:  # The notches of a moving average, or of an echo.
+        wave = np.sin(frequency * np.float32(np.pi * 2 ** rng.uniform(0, 4.5)))
+        spectrum *= wave / frequency if rng.random() < 0.6 else 1 + rng.random() * wave
+    if rng.random() < 0.25:
+        for centre in (2 ** rng.uniform(-7, 0, rng.integers(1, 5))).tolist():
+            width = centre * 2 ** rng.uniform(-6, -1)
+            spectrum *= 1 + rng.uniform(0, 8) / (1 + ((frequency - centre) / width) ** 2)
     if rng.random() < 0.2:
         harmonics = np.arange(1, rng.integers(2, 12))
         at = (harmonics * rng.choice([50, 60]) * size // sample_rate) % bins

@@ -1,17 +1,17 @@
-"""Mixing a scene: a background, events over it, a room and a microphone."""
+"""Planning a random scene: a background, events over it, a room and a microphone."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.random import Generator
 
-from earmark.synthesis import effects
-from earmark.synthesis.activity import Span, as_events, loud_spans
+from earmark.errors import EarmarkError, some
 from earmark.synthesis.bank import Bank, Clip
+from earmark.synthesis.plans import Plan, Sound
 
-FADE_SECONDS = 0.01
 STEADY_SECONDS = 3.0  # A clip that is active for this long without a break can be looped.
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -20,94 +20,129 @@ class SceneSettings:
 
     seconds: float = 8.0
     events: tuple[int, int] = (1, 5)
+    event_count_weights: tuple[float, ...] = ()  # For each count in that range, if not uniform.
     empty_share: float = 0.06
+    label_weights: dict[str, float] = field(default_factory=dict)  # 1 where not given.
+    # For the label of a scene's first event, the weights of the labels of its other events.
+    co_occurrence: dict[str, dict[str, float]] = field(default_factory=dict)
+    other_share: float = 0.0  # Scenes with a clip that is of no label.
+    # Scenes with a clip so changed that it stands for an unfamiliar sound: it is of no other
+    # label, and whether it is still of its own is unknown.
+    warped_share: float = 0.0
     excerpt_share: float = 0.4
     looped_share: float = 0.1
+    overhang: float = 0.5  # The part of a sound that may lie beyond either end of the scene.
     event_db: tuple[float, float] = (-10.0, 10.0)  # Each event, relative to the scene's level.
     background_db: tuple[float, float] = (-30.0, -6.0)  # Likewise.
     level_db: tuple[float, float] = (-50.0, -18.0)  # The scene's level, relative to full scale.
     silent_share: float = 0.1  # No background at all.
     noise_share: float = 0.45  # Steady noise; the other scenes get a recorded background.
     speed_octaves: float = 0.25
+    semitones: tuple[float, float] = (0.0, 0.0)
+    stretch: tuple[float, float] = (1.0, 1.0)
     equaliser_db: float = 7.0
     room_share: float = 0.35
     microphone_share: float = 0.4
 
+    def __post_init__(self) -> None:
+        low, high = self.events
+        if not 0 < self.seconds <= 3600 or not 0 <= low <= high <= 10_000:
+            raise ValueError("seconds must be from 0 to 3600, and events a range up to 10,000")
+        if len(self.event_count_weights) not in (0, high - low + 1):
+            raise ValueError("event_count_weights needs one weight for each count in events")
+        if not 0.25 <= min(self.stretch) <= max(self.stretch) <= 4 or not 0 <= self.overhang < 1:
+            raise ValueError("stretch must be from 0.25 to 4, and overhang from 0 to under 1")
+        if max(map(abs, self.semitones)) > 24 or not 0 <= self.speed_octaves <= 2:
+            raise ValueError("pitch and speed can change by two octaves at most")
+        for weights in (self.event_count_weights, *map(dict.values, self.co_occurrence.values())):
+            if weights and (min(weights) < 0 or not sum(weights)):
+                raise ValueError("weights must not be negative, nor all 0")
 
-@dataclass(frozen=True)
-class Scene:
-    samples: np.ndarray
-    events: dict[str, list[Span]]
-    unknown: tuple[str, ...]  # Labels that the background may hold, at times not known.
-
-
-def mix_scene(bank: Bank, settings: SceneSettings, rng: Generator) -> Scene:
-    """One random scene. The same state of `rng` gives the same scene."""
-    rate = bank.sample_rate
-    length = round(settings.seconds * rate)
-    mix, unknown = _background(bank, length, settings, rng)
-    spans: dict[str, list[Span]] = defaultdict(list)
-    empty = rng.random() < settings.empty_share
-    for _ in range(0 if empty else rng.integers(*settings.events, endpoint=True)):
-        label = bank.labels[rng.integers(len(bank.labels))]
-        sound = _event(_pick(bank.by_label[label], rng), rate, length, settings, rng)
-        loud, level = loud_spans(sound, rate)
-        if not loud:
-            continue
-        # Up to half of the sound may hang over either end, as it does in a detection window.
-        start = int(rng.integers(-(len(sound) // 2), length - len(sound) // 2))
-        inside = sound[max(0, -start) : length - start]
-        gain = effects.amplitude(rng.uniform(*settings.event_db)) / level
-        mix[max(0, start) :][: len(inside)] += gain * inside
-        spans[label] += [(on + start / rate, off + start / rate) for on, off in loud]
-
-    room = rng.random() < settings.room_share
-    microphone = rng.random() < settings.microphone_share
-    mix = effects.record(mix, rate, rng, room=room, microphone=microphone)
-    mix *= effects.amplitude(rng.uniform(*settings.level_db))
-    mix /= max(1.0, np.abs(mix).max())
-    events = {label: _within(as_events(s), length / rate) for label, s in spans.items()}
-    return Scene(mix, {label: s for label, s in events.items() if s}, unknown)
+    def check(self, bank: Bank) -> None:
+        named = set(self.label_weights).union(self.co_occurrence, *self.co_occurrence.values())
+        if absent := sorted(named - set(bank.labels)):
+            raise EarmarkError(f"The scenes' settings name {some(absent)}, which the bank lacks.")
+        weights = [self.label_weights.get(label, 1) for label in bank.labels]
+        if min(weights) < 0 or not sum(weights):
+            raise EarmarkError("label_weights must not be negative, nor all 0.")
 
 
-def _pick(clips: list[Clip], rng: Generator) -> Clip:
-    return clips[rng.integers(len(clips))]
+def plan_scene(bank: Bank, settings: SceneSettings, rng: Generator) -> Plan:
+    """The same state of `rng` gives the same plan."""
+    length = round(settings.seconds * bank.sample_rate)
+    plan = _background(bank, length, settings, rng)
+    sounds = [
+        replace(_sound(pick(bank.by_label[label], rng), bank, length, settings, rng), label=label)
+        for label in _labels(bank, settings, rng)
+    ]
+    if bank.others and rng.random() < settings.other_share:
+        sounds.append(_sound(pick(bank.others, rng), bank, length, settings, rng))
+    unknown = plan.unknown
+    if rng.random() < settings.warped_share:
+        clip = pick(bank.by_label[pick(list(bank.labels), rng)], rng)
+        speed = 2 ** float(rng.choice([-1, 1]) * rng.uniform(0.7, 1.5))
+        sound = _sound(clip, bank, length, settings, rng, speed)
+        sounds.append(replace(sound, backwards=bool(rng.random() < 0.6)))
+        unknown += clip.labels
+    return replace(
+        plan,
+        sounds=tuple(sounds),
+        room=bool(rng.random() < settings.room_share),
+        microphone=bool(rng.random() < settings.microphone_share),
+        seed=int(rng.integers(2**31)),
+        decibels=rng.uniform(*settings.level_db),
+        unknown=unknown,
+    )
 
 
-def _within(spans: list[Span], seconds: float) -> list[Span]:
-    return [(max(on, 0.0), min(off, seconds)) for on, off in spans if off > 0 and on < seconds]
+def pick(items: list[_Item], rng: Generator) -> _Item:
+    return items[rng.integers(len(items))]
 
 
-def _varied(samples: np.ndarray, settings: SceneSettings, rng: Generator) -> np.ndarray:
-    speed = 2 ** (settings.speed_octaves * rng.triangular(-1, 0, 1))
-    return effects.vary(samples, rng, speed, settings.equaliser_db * rng.random())
+def _weighted(weights: dict[_Item, float], rng: Generator) -> _Item:
+    chances = np.array(list(weights.values()), float)
+    return list(weights)[rng.choice(len(chances), p=chances / chances.sum())]
 
 
-def _background(
-    bank: Bank, length: int, settings: SceneSettings, rng: Generator
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    kind = rng.random()
-    labels: tuple[str, ...] = ()
+def _labels(bank: Bank, settings: SceneSettings, rng: Generator) -> list[str]:
+    counts = range(settings.events[0], settings.events[1] + 1)
+    chances = settings.event_count_weights or [1.0] * len(counts)
+    count = _weighted(dict(zip(counts, chances, strict=True)), rng)
+    if not count or rng.random() < settings.empty_share:
+        return []
+    weights = {label: settings.label_weights.get(label, 1.0) for label in bank.labels}
+    first = _weighted(weights, rng)
+    weights = settings.co_occurrence.get(first) or weights
+    return [first, *(_weighted(weights, rng) for _ in range(count - 1))]
+
+
+def _background(bank: Bank, length: int, settings: SceneSettings, rng: Generator) -> Plan:
+    kind, decibels = rng.random(), rng.uniform(*settings.background_db)
     if kind < settings.silent_share:
-        return np.zeros(length, np.float32), labels
+        return Plan(length)
     if kind < settings.silent_share + settings.noise_share or not bank.backgrounds:
-        samples = effects.noise(length, bank.sample_rate, rng)
-    else:
-        clip = _pick(bank.backgrounds, rng)
-        start = rng.integers(max(1, len(clip.samples) - length))
-        samples = np.resize(_varied(clip.samples[start : start + length], settings, rng), length)
-        labels = clip.labels
-    gain = effects.amplitude(rng.uniform(*settings.background_db))
-    return samples * (gain / max(effects.rms(samples), 1e-9)), labels
+        return Plan(length, noise_decibels=decibels)
+    clip = pick(bank.backgrounds, rng)
+    first = int(rng.integers(max(1, len(clip.samples) - length)))
+    sound = Sound(clip.name, first, first + length, decibels=decibels)
+    sound = replace(sound, speed=_speed(settings, rng), tone=_tone(settings, rng))
+    return Plan(length, sound, unknown=clip.labels)
 
 
-def _event(
-    clip: Clip, rate: int, scene_length: int, settings: SceneSettings, rng: Generator
-) -> np.ndarray:
-    """All of a clip, an excerpt, or a loop of it, at a random speed and tone."""
-    spans = as_events(loud_spans(clip.samples, rate)[0])
-    if not spans:
-        return clip.samples
+def _speed(settings: SceneSettings, rng: Generator) -> float:
+    return 2 ** (settings.speed_octaves * rng.triangular(-1, 0, 1))
+
+
+def _tone(settings: SceneSettings, rng: Generator) -> tuple[float, ...]:
+    depth = settings.equaliser_db * rng.random()
+    return tuple(rng.uniform(-depth, depth, rng.integers(2, 12)).tolist()) if depth else ()
+
+
+def _sound(
+    clip: Clip, bank: Bank, length: int, settings: SceneSettings, rng: Generator, speed: float = 0
+) -> Sound:
+    """All of a clip, an excerpt, or a loop of it, at a random place, speed and tone."""
+    rate, spans = bank.sample_rate, bank.activity(clip)
     first, last = np.sort(rng.integers(len(spans), size=2))
     excerpt = rng.random() < settings.excerpt_share
     onset, offset = (spans[first][0], spans[last][1]) if excerpt else (spans[0][0], spans[-1][1])
@@ -118,11 +153,24 @@ def _event(
         offset = onset + seconds
     elif not steady:  # Keep some of the attack and the decay, which lie below the labelled level.
         onset, offset = max(0, onset - rng.uniform(0, 0.1)), offset + rng.uniform(0, 0.3)
-    sound = clip.samples[round(onset * rate) : round(offset * rate)][: 2 * scene_length]
-    sound = _varied(sound, settings, rng)
-    if steady and rng.random() < settings.looped_share:
-        sound = np.resize(sound, 2 * scene_length)
-    fade = np.linspace(0, 1, min(round(FADE_SECONDS * rate), len(sound)), dtype=np.float32)
-    sound[: len(fade)] *= fade
-    sound[len(sound) - len(fade) :] *= fade[::-1]
-    return sound
+
+    speed, stretch = speed or _speed(settings, rng), rng.uniform(*settings.stretch)
+    room = length * (1 + 2 * settings.overhang)
+    begin = round(onset * rate)
+    stop = min(round(offset * rate), len(clip.samples), begin + int(room * speed / stretch))
+    stop = max(stop, begin + 1)
+    looped = steady and rng.random() < settings.looped_share
+    size = room if looped else min(room, (stop - begin) * stretch / speed)
+    over = size * settings.overhang
+    return Sound(
+        clip.name,
+        begin,
+        stop,
+        start=int(rng.uniform(-over, max(-over, length - size + over))),
+        decibels=rng.uniform(*settings.event_db),
+        speed=speed,
+        semitones=rng.uniform(*settings.semitones),
+        stretch=stretch,
+        tone=_tone(settings, rng),
+        looped=bool(looped),
+    )

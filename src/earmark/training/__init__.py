@@ -1,1 +1,1 @@
-"""The one trainer: sources of examples, the loss and the loop."""
+"""The one trainer. `run.py` is its outline."""

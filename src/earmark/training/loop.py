@@ -1,94 +1,157 @@
-"""The training loop. It needs PyTorch, Lightning and NumPy, and no audio decoder."""
+"""The training loop, on Lightning Fabric. It needs no audio decoder."""
 
+import itertools
 import logging
+import math
+import time
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import lightning
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.strategies import DDPStrategy
 
+from earmark.cores import in_threads
+from earmark.errors import EarmarkError
 from earmark.networks.network import Network
 from earmark.networks.runtime import use_exact_convolutions
-from earmark.training.losses import clip_loss, frame_loss
-from earmark.training.muon import Muon
-from earmark.training.sources import Example
+from earmark.training.batches import Batch, Feed, make_batch
+from earmark.training.checkpoints import Checkpoint
+from earmark.training.learner import Learner
+from earmark.training.loop_settings import LoopSettings
+from earmark.training.optimizers import make_optimizer
+from earmark.training.progress import Progress
+from earmark.training.workspace import CHECKPOINT
+
+LEAST_STEPS = 10  # Even if the time is up.
 
 
 @dataclass(frozen=True)
-class LoopSettings:
-    steps: int = 1000
-    batch: int = 16
-    learning_rate: float = 0.005
-    weight_decay: float = 0.1
-    warm_up_share: float = 0.03  # Of the steps. Then the rate falls in a line to zero.
-    positive_weight: float = 3.0
-    clip_loss_weight: float = 0.1
-    masked_bands: int = 10  # The most that one frequency mask hides.
-    workers: int = 0  # Processes that prepare examples. They do not change the result.
+class Selection:
+    """Keeps the weights that `judge` rates highest. Lengths are steps."""
+
+    judge: Callable[[Network], float]
+    every: int
+    patience: int | None = None  # Checks without a gain that end the run...
+    patient_until: int = 0  # ...counted from this step.
 
 
-class Learner(lightning.LightningModule):
-    def __init__(self, network: Network, settings: LoopSettings) -> None:
-        super().__init__()
-        self.network = network
-        self.settings = settings
-
-    def training_step(self, batch: Any) -> Tensor:
-        mel = _mask_bands(self.network.front_end(batch.samples), self.settings.masked_bands)
-        logits, _ = self.network.from_mel(mel)
-        loss = frame_loss(logits, batch.frame_targets, batch.known, self.settings.positive_weight)
-        loss += self.settings.clip_loss_weight * clip_loss(logits, batch.clip_targets, batch.known)
-        return loss
-
-    def configure_optimizers(self) -> Any:
-        settings = self.settings
-        hidden = [p for p in self.network.backbone.parameters() if p.ndim > 1]
-        rest = [p for p in self.parameters() if not any(p is m for m in hidden)]
-        optimizer = Muon(hidden, rest, settings.learning_rate, settings.weight_decay)
-        warm_up = max(1.0, settings.warm_up_share * settings.steps)
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / warm_up, 1 - step / settings.steps)
-        )
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+@dataclass(frozen=True)
+class Job:
+    learner: Learner
+    feeds: Sequence[Feed]
+    folder: Path  # For the checkpoint and the logs.
+    seed: int = 0
+    deadline: float | None = None  # As `time.time()`.
+    selection: Selection | None = None
 
 
-def _mask_bands(mel: Tensor, most: int) -> Tensor:
-    """In half of the examples, replace a random run of bands by the example's mean."""
-    count, _, bands = mel.shape
-    width = torch.randint(-most, most + 1, (count, 1, 1), device=mel.device)
-    first = torch.randint(bands, (count, 1, 1), device=mel.device) - width // 2
-    band = torch.arange(bands, device=mel.device)
-    return torch.where((first <= band) & (band < first + width), mel.mean((1, 2), True), mel)
-
-
-class _Progress(lightning.Callback):
-    def on_train_batch_end(self, trainer: Any, learner: Any, outputs: Any, *_: Any) -> None:
-        step, steps = trainer.global_step, trainer.max_steps
-        if step % max(1, steps // 100) == 0:
-            logging.getLogger("earmark").info(
-                "Step %d of %d: loss %.4f", step, steps, outputs["loss"]
-            )
-
-
-def fit(network: Network, examples: Dataset[Example], settings: LoopSettings) -> None:
-    """Train `network` in place, on a GPU if there is one."""
+def make_fabric(settings: LoopSettings) -> Fabric:
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    use_exact_convolutions()
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    cuda = settings.device in ("auto", "cuda") and torch.cuda.is_available()
+    precision: Any = "32-true"
+    if settings.precision == "mixed" or (settings.precision == "auto" and cuda):
+        precision = "16-mixed" if cuda and not torch.cuda.is_bf16_supported(False) else "bf16-mixed"
+    several = settings.devices * settings.machines > 1
+    try:
+        return Fabric(
+            accelerator=settings.device,
+            strategy=DDPStrategy(start_method="spawn") if several else "auto",
+            devices=settings.devices,
+            num_nodes=settings.machines,
+            precision=precision,
+            plugins=LightningEnvironment(),
+        )
+    except Exception as error:  # Lightning's errors share no narrower base.
+        raise EarmarkError(f"The device {settings.device!r} cannot be used: {error}") from None
+
+
+def fit(job: Job) -> int:
+    """Train the learner's network in place, from any checkpoint on. Gives the steps."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")  # Advice for Lightning's own users.
-        trainer = lightning.Trainer(
-            max_steps=settings.steps,
-            devices=1,
-            logger=False,
-            callbacks=[_Progress()],
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
+        make_fabric(job.learner.settings).launch(_train, job)  # type: ignore[arg-type]
+    end = Checkpoint.load(job.folder / CHECKPOINT)
+    job.learner.load_state_dict(end.part("best.") or end.part("learner."), strict=False)
+    job.learner.network.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+    return end.position.step
+
+
+def _train(fabric: Fabric, job: Job) -> None:
+    use_exact_convolutions()
+    learner, settings, leads = job.learner, job.learner.settings, fabric.is_global_zero
+    if fabric.world_size > 1:  # Spawned processes share the tensors that they were sent.
+        learner._apply(torch.clone)
+    learner.to(fabric.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    state = fabric.broadcast(Checkpoint.load(job.folder / CHECKPOINT) if leads else Checkpoint())
+    plain_optimizer = make_optimizer(learner.network, settings)
+    state.restore(learner, plain_optimizer)
+    model, optimizer = fabric.setup(learner, plain_optimizer)
+    at, steps = state.position, fabric.broadcast(settings.steps) or math.inf
+    batches = _batches(job, fabric, at.step)
+    report = Progress(job.folder / "logs", at.step, at.progress) if leads else None
+    began, progress_before, saved = time.time(), at.progress, time.time()
+
+    while at.progress < 1:
+        torch.manual_seed(
+            np.random.default_rng([job.seed, at.step, fabric.global_rank]).integers(2**62)
         )
-        loader = DataLoader(examples, settings.batch, num_workers=settings.workers)
-        trainer.fit(Learner(network, settings), loader)
-    network.to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+        rate = settings.rate(at.step, at.progress)
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group["scale"]
+        for left in reversed(range(settings.accumulate)):
+            with fabric.no_backward_sync(model, enabled=bool(left)):
+                losses = model(next(batches), at.progress)
+                fabric.backward(torch.stack([*losses.values()]).sum() / settings.accumulate)
+        if settings.gradient_norm:
+            norm = settings.gradient_norm
+            fabric.clip_gradients(model, optimizer, max_norm=norm, error_if_nonfinite=False)
+        optimizer.step()
+        optimizer.zero_grad()
+        at.step += 1
+        learner.teach(at.step)
+
+        at.progress = at.step / steps
+        if job.deadline:  # A run that goes on has the share of its time that was left.
+            spent = (time.time() - began) / max(1e-3, job.deadline - began)
+            at.progress = max(at.progress, min(progress_before + spent, at.step / LEAST_STEPS))
+        if report:
+            report.step(at.step, at.progress, rate, {k: v.item() for k, v in losses.items()})
+            if job.selection and (at.step % job.selection.every == 0 or at.progress >= 1):
+                report.validation(at.step, _select(job.selection, learner, state))
+            if at.progress >= 1 or time.time() - saved >= settings.checkpoint_seconds:
+                state.note(learner, plain_optimizer)
+                state.save(job.folder / CHECKPOINT)
+                saved = time.time()
+        at.progress = fabric.broadcast(at.progress)
+    if report:
+        report.close()
+
+
+def _batches(job: Job, fabric: Fabric, step: int) -> Iterator[Batch]:
+    settings = job.learner.settings
+
+    def batch(index: int) -> Batch:
+        return make_batch(job.feeds, settings.batch, [job.seed, index, fabric.global_rank])
+
+    indices = itertools.count(step * settings.accumulate)
+    workers = 4 * (fabric.device.type != "cpu") if settings.workers is None else settings.workers
+    return in_threads(batch, indices, workers) if workers else map(batch, indices)
+
+
+def _select(selection: Selection, learner: Learner, state: Checkpoint) -> float:
+    at, figure = state.position, selection.judge(learner.network)
+    learner.train()
+    at.checks_since += at.step > selection.patient_until
+    if at.best is None or figure > at.best:
+        at.best, at.checks_since = figure, 0
+        state.note_weights(learner, "best.")
+    if selection.patience and at.checks_since >= selection.patience:
+        at.progress = 1.0
+    return figure

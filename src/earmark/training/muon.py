@@ -8,27 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 MOMENTUM = 0.9
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 
 
 class Muon(torch.optim.AdamW):
-    """Muon for the `hidden` matrices and AdamW for the rest, with updates of a like size."""
-
-    def __init__(
-        self, hidden: list[Parameter], rest: list[Parameter], lr: float, weight_decay: float
-    ) -> None:
-        groups = [{"params": hidden}, {"params": rest, "weight_decay": 0.0}]
-        super().__init__(groups, lr=lr, weight_decay=weight_decay)  # type: ignore[arg-type]
+    """Muon for the groups marked "hidden" and AdamW for the rest, with updates of a like size."""
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        group = self.param_groups[0]
-        for weight in group["params"]:
+        for group, weight in ((g, w) for g in self.param_groups for w in g["params"]):
+            if not group["hidden"] or weight.grad is None:
+                continue
             state = self.state[weight]
             if not state:  # AdamW restores no state that lacks a step.
                 state.update(step=torch.tensor(0.0), velocity=torch.zeros_like(weight))

@@ -1,73 +1,187 @@
-"""A whole training run: from folders of audio to a model folder."""
+"""A whole training run: from a folder of audio to a model folder."""
 
+import hashlib
 import logging
+import math
+import os
+import shutil
 import tempfile
-from dataclasses import replace
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from earmark import __version__
-from earmark.detection.manifest import MANIFEST
-from earmark.errors import EarmarkError, some
-from earmark.files import new_folder
+from earmark.detection.manifest import MANIFEST, Manifest
+from earmark.energy import earlier_kwh, metered
+from earmark.errors import EarmarkError
 from earmark.metrics.catalogue import metric_names
-from earmark.networks.folder import save_network
-from earmark.networks.network import Network
-from earmark.synthesis.bank import Bank
-from earmark.synthesis.reading import read_bank
-from earmark.training.loop import fit
+from earmark.networks.folder import describe, network_settings
+from earmark.pretrained.cache import BUILTIN
+from earmark.settings import overlaid
+from earmark.training.adapting import adapted
+from earmark.training.embeddings import EmbeddingCache
+from earmark.training.finishing import Finishing
+from earmark.training.layout import find_sources
+from earmark.training.learner import Learner
+from earmark.training.listings import Listing, read_listing
+from earmark.training.loop import Job, Selection, fit, make_fabric
+from earmark.training.operations import operations
 from earmark.training.recipe import Recipe
-from earmark.training.sources import SceneSource
-from earmark.training.validation import tune_decoders
+from earmark.training.sources import Sources, model_labels
+from earmark.training.starting import find_model, first_network
+from earmark.training.targets import Framing
+from earmark.training.validation import Judge
+from earmark.training.workspace import RunRecord, as_stored, publish, stored_record, workspace
+
+USUAL_MINUTES = 10
 
 log = logging.getLogger("earmark")
 
 
-def run(recipe: Recipe, data: Path, output: Path, seed: int, steps: int | None) -> None:
-    if steps is not None:
-        recipe = recipe.changed(loop=replace(recipe.loop, steps=steps))
-    if min(recipe.loop.steps, recipe.loop.batch) < 1 or seed < 0:
-        raise EarmarkError("Steps and batch must be at least 1, and the seed at least 0.")
-    metric_names(recipe.validation.metric)
+def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began: float) -> None:
+    """`settings` are a recipe's as given. The run's minutes count from the time it `began`."""
+    given = Recipe.parse(settings, "The recipe")
+    if seed < 0:
+        raise EarmarkError("The seed must be at least 0.")
+    selected = {source.select for source in given.sources.values()} - {None, "accuracy"}
+    metric_names([given.validation.metric, *map(str, selected)])
+    gpu = make_fabric(given.loop).device.type != "cpu"
+    leads = given.loop.machines == 1 or not int(os.environ.get("NODE_RANK", 0))
+    if leads:
+        stored_record(output)
+    listings = [read_listing(name, source, data) for name, source in given.sources.items()]
+    listings = listings or find_sources(data, given.data)
+    recipe, start = _completed(settings, given, listings, data, gpu)
+    record = RunRecord(settings=as_stored(settings), seed=seed, data=_checksum(listings))
+    if not leads:
+        with tempfile.TemporaryDirectory() as folder:
+            job, _ = _prepared(recipe, listings, start, data, Path(folder), seed)
+            fit(job)
+        raise SystemExit(0)  # The first machine saves the model.
 
-    with (
-        new_folder(output) as draft,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
-    ):
-        log.info("Decoding the bank.")
-        backgrounds = data / recipe.data.backgrounds if recipe.data.backgrounds else None
-        read_bank(data / recipe.data.bank, backgrounds, recipe.network.sample_rate).save(
-            Path(cache)
+    with workspace(output, record) as folder:
+        earlier = earlier_kwh(folder / "energy-training.csv")
+        baseline = recipe.baseline and Manifest.load(find_model(recipe.baseline, data) / MANIFEST)
+        with metered(folder / "energy-training.csv") as training:
+            job, finishing = _prepared(recipe, listings, start, data, folder, seed)
+            network = job.learner.network
+            if recipe.minutes:
+                deadline = began + 60 * recipe.minutes - finishing.rehearse(network)
+                if deadline < time.time():
+                    log.warning("Preparing took all the minutes, so it will hardly train.")
+                job = replace(job, deadline=deadline)
+            steps = fit(job)
+        training["kwh"] = training["kwh"] and training["kwh"] + earlier
+        log.info("Trained for %d steps. Exporting, and listening to what was held out.", steps)
+        manifest = finishing.export(network)
+        with metered(folder / "energy-validation.csv") as inference:
+            figures = finishing.validate(manifest)
+        provenance = {
+            "earmark": __version__,
+            "seed": seed,
+            "steps": steps,
+            "recipe": _without_paths(recipe),
+            "validation": figures,
+            "costs": operations(network, recipe.offline.window)
+            | {"energy": {"training": training, "validation": inference}},
+        }
+        if baseline:
+            provenance["baseline_costs"] = baseline.provenance.get("costs")
+        manifest.changed(provenance=provenance).save(finishing.folder / MANIFEST)
+        publish(finishing.folder, output)
+
+
+def _completed(
+    settings: Mapping[str, Any], given: Recipe, listings: Sequence[Listing], data: Path, gpu: bool
+) -> tuple[Recipe, Path | None]:
+    """The recipe with what it leaves open filled in, and the folder of the starting model."""
+    name = given.start_from or ("none" if "network" in settings else "builtin")
+    start = None if name == "none" else find_model(name, data)
+    like = Manifest.load((start or BUILTIN) / MANIFEST)
+    under: dict[str, Any] = {}
+    if "network" not in settings:
+        under = adapted(given, network_settings(like), like.offline.window, listings, gpu)
+    elif start:
+        under = {"network": asdict(network_settings(like))}
+        under |= like.model_dump(include={"offline", "live"})
+    if not (given.loop.steps or given.loop.epochs):
+        under["minutes"] = USUAL_MINUTES
+    recipe = Recipe.parse(overlaid(under, settings) | {"start_from": name}, "The recipe")
+    rate = recipe.network.sample_rate
+    frame = 1000 * recipe.network.frame_samples / rate
+    log.info(
+        "Starting from %s, at %g kHz, with frames of %.3g ms.",
+        name if start else "nothing",
+        rate / 1000,
+        frame,
+    )
+    return recipe, start
+
+
+def _prepared(
+    recipe: Recipe,
+    listings: Sequence[Listing],
+    start: Path | None,
+    data: Path,
+    folder: Path,
+    seed: int,
+) -> tuple[Job, Finishing]:
+    labels, loop, shape = model_labels(recipe, listings), recipe.loop, recipe.network
+    torch.manual_seed(seed)
+    network = first_network(recipe, labels, start, data)
+    crop = round((recipe.crop or recipe.scenes.seconds) * shape.sample_rate)
+    if crop < max(2 * shape.frame_samples, shape.front_end.window):
+        raise EarmarkError("The crop must be at least two frames long.")
+    framing = Framing(labels, shape.sample_rate, shape.frame_samples, crop, loop.targets)
+    if "backbone" in loop.frozen:  # Crops that come again need their embeddings only once.
+        again = {"crop_hop": crop / shape.sample_rate / 2, "noise_share": 0.0}
+        listings = [replace(s, settings=s.settings.changed(**again)) for s in listings]
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    sources = Sources(recipe, framing, data, folder / "cache", seed)
+    bytes_left = sources.prepare(listings) / loop.devices
+
+    epoch = max(
+        1, int(sources.epoch / (loop.batch * loop.accumulate * loop.devices * loop.machines))
+    )
+    if loop.epochs:
+        loop = replace(loop, steps=int(min(loop.steps or math.inf, math.ceil(loop.epochs * epoch))))
+    selection, checks = None, recipe.validation
+    if selecting := [own for own in sources.held_out if own.settings.select]:
+        manifest = describe(network, labels=labels, offline=recipe.offline, live=recipe.live)
+        selection = Selection(
+            Judge(selecting, manifest, framing, recipe.decoder),
+            math.ceil(checks.every_epochs * epoch),
+            checks.patience,
+            round(checks.patient_epochs * epoch),
         )
-        bank = Bank.load(Path(cache))
-        training, held_out = bank.split(recipe.data.held_out_share)
-        if lone := sorted(set(bank.labels) - set(training.labels)):
-            raise EarmarkError(
-                f"{some(lone)} need clips from more sources: one is held out for validation."
-            )
-
-        log.info(
-            "Training on %d clips, with %d held out.", len(training.events), len(held_out.events)
-        )
-        torch.manual_seed(seed)
-        network = Network(recipe.network, len(bank.labels))
-        count = recipe.loop.steps * recipe.loop.batch
-        source = SceneSource(training, recipe.scenes, recipe.network.frame_samples, count, seed)
-        fit(network, source, recipe.loop)
-        finish(network, recipe, held_out, draft, seed)
+    learner = Learner(network, labels, loop, EmbeddingCache(folder / "cache", bytes_left))
+    job = Job(learner, sources.feeds, folder, seed, selection=selection)
+    return job, Finishing(recipe, labels, sources.held_out, folder / "draft")
 
 
-def finish(network: Network, recipe: Recipe, held_out: Bank, folder: Path, seed: int) -> None:
-    """Export the network, tune its decoders, and record how it was made."""
-    log.info("Exporting, and tuning the decoders on held-out sources.")
-    profiles = {"offline": recipe.offline, "live": recipe.live}
-    manifest = save_network(network, folder, labels=held_out.labels, **profiles)
-    figures = tune_decoders(folder, manifest, held_out, recipe.validation, seed)
-    provenance = {
-        "earmark": __version__,
-        "seed": seed,
-        "recipe": recipe.model_dump(mode="json", exclude={"network", *profiles}),
-        "validation": figures,
-    }
-    manifest.changed(provenance=provenance).save(folder / MANIFEST)
+def _checksum(listings: Sequence[Listing]) -> str:
+    digest = hashlib.sha256()
+    for listing in listings:
+        rows = [
+            (e.recording, *np.nan_to_num(e[1:3]).tolist(), e.label) for e in listing.events or ()
+        ]
+        digest.update(ascii([sorted(listing.files), sorted(rows)]).encode())
+    return digest.hexdigest()[:32]
+
+
+def _without_paths(recipe: Recipe) -> Any:
+    """A model is shared, and should not tell where its maker keeps things."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(own) for key, own in value.items()}
+        if isinstance(value, list):
+            return list(map(clean, value))
+        return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+    return clean(recipe.model_dump(mode="json", exclude={"network", "offline", "live"}))

@@ -1,74 +1,142 @@
-"""Tuning a new model's decoders on scenes from held-out sources, through the detection path."""
+"""Listening to what was held out, through the detection path: to select, to tune and to report."""
 
-from dataclasses import replace
-from pathlib import Path
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import numpy as np
 
-from earmark.decoding.decoder import Decoder
+from earmark.cores import in_threads
+from earmark.decoding.decoder import Decoder, Rule
 from earmark.decoding.tuning import tune
-from earmark.detection.manifest import GRAPH, Manifest, ProfileName, decoder_file
+from earmark.detection.manifest import Manifest
 from earmark.detection.model import Model
-from earmark.detection.runtime import OnnxRuntime
+from earmark.errors import EarmarkError
 from earmark.events import Events
+from earmark.metrics.evaluation import evaluate
+from earmark.networks.network import Network
+from earmark.networks.runtime import TorchRuntime
 from earmark.scores import Scores
-from earmark.synthesis.bank import Bank
-from earmark.synthesis.scenes import mix_scene
-from earmark.training.recipe import ValidationSettings
+from earmark.training.held_out import HeldOut, Trial
+from earmark.training.recipe import Recipe
+from earmark.training.targets import Framing
 
-PARTS = 3
-_GRIDS: dict[ProfileName, str] = {"offline": "wide", "live": "live"}
+RESAMPLES = 500
 
-
-def tune_decoders(
-    folder: Path, manifest: Manifest, held_out: Bank, settings: ValidationSettings, seed: int
-) -> dict[str, Any]:
-    """Write a decoder for each profile into `folder`, and return their figures."""
-    runtime = OnnxRuntime(folder / GRAPH)
-    figures: dict[str, Any] = {}
-    for profile, grid in _GRIDS.items():
-        model = Model(manifest, runtime, Decoder(), profile)
-        truth, scores, part = score_scenes(model, held_out, settings, seed)
-        groups = {"filename": list(part), "part": list(part.values())}
-        tuning = tune(
-            truth,
-            scores,
-            metric=settings.metric,
-            grid=grid,
-            sharing=settings.sharing,
-            metadata=groups,
-            group="part",
-        )
-        tuning.decoder.save(folder / decoder_file(profile))
-        figures[profile] = {"metric": tuning.metric, "sharing": tuning.sharing, **tuning.figures}
-    return figures
+log = logging.getLogger("earmark")
 
 
-def score_scenes(
-    model: Model, bank: Bank, settings: ValidationSettings, seed: int
-) -> tuple[Events, dict[str, Scores], dict[str, int]]:
-    """The labels and scores of scenes, and the part of the bank that each was mixed from.
+@dataclass(frozen=True)
+class Heard:
+    truth: Events
+    scores: dict[str, Scores]
+    groups: dict[str, str]
 
-    Scenes reuse clips, so cross-validation is only honest across parts that share no source.
-    """
-    sources = dict.fromkeys(clip.source for clips in bank.by_label.values() for clip in clips)
-    count = min(PARTS, len(sources))
-    part_of = {source: index % count for index, source in enumerate(sources)}
-    banks = [
-        replace(bank, events=[c for c in bank.events if part_of[c.source] == p])
-        for p in range(count)
-    ]
-    rows, scores, parts = [], {}, {}
-    for index in range(settings.count):
-        name, rng = f"scene {index}", np.random.default_rng([seed, index, 1])
-        parts[name] = index % count
-        scene = mix_scene(banks[parts[name]], settings.scenes, rng)
-        scores[name] = model.score(scene.samples, bank.sample_rate)
-        # Nobody knows when the background holds its likely labels, so those are not scored.
-        doubtful = set(scene.unknown) & set(model.labels)
-        for label in sorted(set(scene.events) - doubtful):
-            rows += [(name, *span, label) for span in scene.events[label]]
-        scores[name].values[:, [model.labels.index(label) for label in doubtful]] = 0
-    durations = {name: own.duration for name, own in scores.items()}
-    return Events.from_rows(rows, durations), scores, parts
+    @property
+    def has_times(self) -> bool:
+        return not np.isnan(self.truth.onset).all()
+
+    @property
+    def grouping(self) -> dict[str, Any]:
+        """Options that keep a group together, if there are several."""
+        table = {"filename": list(self.groups), "group": list(self.groups.values())}
+        return {"metadata": table, "group": "group"} if len(set(table["group"])) > 1 else {}
+
+
+def listen(model: Model, sources: Sequence[HeldOut], most: int | None = None) -> Heard:
+    """The first trials of each source in turn. Beside labels with times, weak ones are left out."""
+
+    def hear(trial: Trial) -> tuple[Trial, Scores]:
+        scores = model.score(trial.samples, model.manifest.sample_rate)
+        scores.values[:, np.isin(model.labels, trial.unknown)] = 0
+        return trial._replace(samples=np.zeros(0)), scores
+
+    turns = zip_longest(*([(own, index) for index in range(len(own))] for own in sources))
+    wanted = islice(filter(None, chain.from_iterable(turns)), most)
+    heard = list(in_threads(lambda pair: hear(pair[0].trial(pair[1])), wanted, model.threads))
+    if any(np.isfinite(trial.events.onset).any() for trial, _ in heard):
+        heard = [pair for pair in heard if np.isfinite(pair[0].events.onset).all()]
+    names = [trial.events.recordings[0] for trial, _ in heard]
+    return Heard(
+        replace(Events.concatenate([trial.events for trial, _ in heard]), labels=()),
+        {name: scores for name, (_, scores) in zip(names, heard, strict=True)},
+        {name: trial.group for name, (trial, _) in zip(names, heard, strict=True)},
+    )
+
+
+def tuned(heard: Heard, recipe: Recipe, grid: str) -> tuple[Decoder, dict[str, Any]]:
+    """A decoder, and its in-sample and cross-validated figures."""
+    settings = recipe.validation
+    if recipe.decoder:
+        return recipe.decoder, {}
+    if not heard.has_times:  # Clip labels cannot tell how long a filter should be.
+        return Decoder(default=Rule(method="hysteresis", length=0.2, release=0.6)), {}
+    tuning = tune(
+        heard.truth,
+        heard.scores,
+        metric=settings.metric,
+        grid=grid,
+        sharing=settings.sharing,
+        **heard.grouping,
+    )
+    return tuning.decoder, {"metric": tuning.metric, "sharing": tuning.sharing, **tuning.figures}
+
+
+def figures(heard: Heard, decoder: Decoder) -> dict[str, dict[str, Any]]:
+    """Of the scores, which no tuning has touched, and of the events."""
+    if not len(heard.truth):
+        return {}
+    events = decoder.decode(heard.scores)
+    wanted: list[tuple[Any, str]] = [(events, "tagging_f1")]
+    if heard.has_times:
+        wanted = [(heard.scores, "psds1_macro,mpauc"), (events, "event_f1,segment_f1,tagging_f1")]
+    interval = {"resamples": RESAMPLES, **heard.grouping} if len(heard.scores) > 1 else {}
+    found: dict[str, dict[str, Any]] = {}
+    for estimate, metrics in wanted:
+        result = evaluate(heard.truth, estimate, metrics=metrics, **interval).to_dict()["metrics"]
+        keys = ("value", "low", "high", "per_label")
+        found |= {name: {key: own[key] for key in keys} for name, own in result.items()}
+    return found
+
+
+@dataclass(frozen=True)
+class Judge:
+    """The sum of the metrics that the sources `select` by. Error rates count against."""
+
+    sources: Sequence[HeldOut]
+    manifest: Manifest
+    framing: Framing
+    decoder: Decoder | None
+
+    def __call__(self, network: Network) -> float:
+        device = next(network.parameters()).device
+        runtime = TorchRuntime(network, str(device), half=device.type == "cuda")
+        model, total = Model(self.manifest, runtime, Decoder()), 0.0
+        for source in self.sources:
+            heard, metric = listen(model, [source]), str(source.settings.select)
+            if metric == "accuracy":
+                total += self._accuracy(heard)
+                continue
+            if not len(heard.truth):
+                raise EarmarkError(f"{source.name}: no event is held out to select by.")
+            scores = heard.scores
+            if self.decoder and heard.has_times:
+                scores = {name: self.decoder.process(own) for name, own in scores.items()}
+            wanted = source.settings.select_labels or heard.truth.labels
+            labels = [label for label in heard.truth.labels if label in wanted]
+            (figure,) = evaluate(heard.truth, scores, metrics=metric, labels=labels).values()
+            total += float(np.nan_to_num(figure.value)) * (-1 if "_er" in metric else 1)
+        return total
+
+    def _accuracy(self, heard: Heard) -> float:
+        """The share of frames and labels on the right side of 0.5, as the 2017 baseline has it."""
+        right = []
+        for name, events in heard.truth.by_recording():
+            targets = np.zeros(heard.scores[name].values.shape, np.float32)
+            for event in events:  # A weak label holds throughout.
+                onset, offset = (0, 1e8) if np.isnan(event.onset) else event[1:3]
+                self.framing.mark(targets, onset, offset, event.label)
+            right.append((heard.scores[name].values > 0.5) == targets)
+        return float(np.concatenate(right).mean())

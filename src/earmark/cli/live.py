@@ -1,0 +1,93 @@
+"""`earmark listen`."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from earmark.cli import options, printing
+from earmark.errors import EarmarkError
+
+if TYPE_CHECKING:
+    from earmark.detection.live import Change
+    from earmark.scores import Scores
+
+LABELS_SHOWN = 5
+
+
+def listen(
+    source: Annotated[
+        str | None, Argument(help="- for a stream on standard input.", show_default="a microphone")
+    ] = None,
+    model: options.Models = None,
+    microphone: Annotated[str | None, Option(help="Its number, or part of its name.")] = None,
+    rate: Annotated[
+        int | None, Option(min=1000, help="The stream is bare 16-bit mono samples at this rate.")
+    ] = None,
+    labels: options.Labels = None,
+    threshold: options.Threshold = None,
+    decoder: options.DecoderFile = None,
+    channel: options.Channel = None,
+    hop: options.Hop = None,
+    profile: options.Profile = "live",
+    device: options.Device = "cpu",
+) -> None:
+    """Print a JSON line when each event opens and when it closes. Ctrl-C ends it."""
+    from earmark.api import load_model
+    from earmark.audio import AudioStream
+    from earmark.detection.live import Tracker
+    from earmark.microphone import microphone as open_microphone
+
+    if source not in (None, "-"):
+        raise EarmarkError(f"Give - or nothing. For a file, run: earmark listen - < {Path(source)}")
+    detector = load_model(model or "builtin", device=device, profile=profile)
+    detector = detector.using(labels=labels, threshold=threshold, decoder=decoder, hop=hop)
+    if source:
+        audio = AudioStream.from_pipe(sys.stdin.buffer.raw, rate, channel)  # type: ignore[union-attr]
+    else:
+        audio = open_microphone(microphone, channel)
+    tracker = Tracker(detector.decoder, detector.labels)
+
+    def tell(changes: Iterable["Change"]) -> None:
+        for change in changes:
+            print(
+                json.dumps(change._asdict() | {"heard": round(float(audio.seconds), 3)}), flush=True
+            )
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt), _meters() as show:
+            for scores in detector.stream(audio):
+                tell(tracker.push(scores))
+                show(scores)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        tell(tracker.finish())
+
+
+@contextmanager
+def _meters() -> Iterator[Callable[["Scores"], None]]:
+    """The strongest labels, on standard error if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda scores: None
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    def show(scores: "Scores") -> None:
+        levels = sorted(zip(scores.values.max(axis=0), scores.labels, strict=True), reverse=True)
+        lines = [
+            f"{printing.inert(label)[:24]:24} {level:4.2f} {'█' * round(30 * level)}"
+            for level, label in levels[:LABELS_SHOWN]
+        ]
+        live.update(Text("\n".join([f"Listening, {scores.duration:.0f} s", *lines])))
+
+    console = Console(stderr=True, soft_wrap=True)
+    with Live(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as live:
+        yield show

@@ -1,0 +1,124 @@
+"""`earmark report`, `summary` and `clips`."""
+
+import csv
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Exit, Option
+
+from earmark.cli import options, printing
+
+AudioPath = Annotated[Path, Argument(help="A recording, or a folder of them.")]
+EventsPath = Annotated[Path, Argument(help="A table of events, or a folder of label files.")]
+
+
+def _end(failures: list[str]) -> None:
+    for failure in failures:
+        printing.note(f"Failed: {failure}")
+    if failures:
+        raise Exit(1)
+
+
+def report(
+    audio: AudioPath,
+    estimate: Annotated[Path, Argument(help="Events, or frame scores.")],
+    output: Annotated[Path, Option("--output", "-o", help="An .html file.")] = Path("report.html"),
+    reference: Annotated[Path | None, Option(help="Labels to judge the estimate by.")] = None,
+    decoder: options.DecoderFile = None,
+    threshold: Annotated[float | None, Option(help="Where the slider starts.")] = None,
+) -> None:
+    """Write a page on which to look at detections and listen to them."""
+    from earmark.report.page import write_report
+
+    failures = write_report(
+        audio,
+        estimate,
+        output,
+        reference=reference,
+        decoder=decoder,
+        threshold=threshold,
+        progress=lambda total: printing.progress(total, "Drawing"),
+    )
+    printing.note(f"Wrote {output}. It holds the audio, so share it as you would that.")
+    _end(failures)
+
+
+@options.passing_on(
+    {
+        "per": Annotated[
+            Literal["hour", "day", "night"] | None,
+            Option(help="A night runs from noon to noon.", show_default="hour, up to two days"),
+        ],
+        "bout_gap": Annotated[
+            float | None,
+            Option(help="The most seconds between a bout's events.", show_default="60"),
+        ],
+        "audio": Annotated[Path | None, Option(help="For the files' metadata and lengths.")],
+        "start": Annotated[str | None, Option(help="Of one recording, such as 2026-03-14T02:10.")],
+        "timezone": Annotated[str | None, Option(help="Such as Europe/Vienna, UTC or +02:00.")],
+        "recorder_timezone": Annotated[
+            str | None, Option(help="Of starts that state none.", show_default="--timezone")
+        ],
+        "labels": options.Labels,
+    }
+)
+def summary(
+    events: EventsPath,
+    output: Annotated[Path | None, Option("--output", "-o", help="A .csv or .tsv file.")] = None,
+    plot: Annotated[Path | None, Option(help="Also draw it into this PNG file.")] = None,
+    json: options.Json = False,
+    **settings: Any,
+) -> None:
+    """Count events, active minutes and bouts by label and by the clock."""
+    from earmark.cli.output import check_picture, refuse_input
+    from earmark.files import writing
+    from earmark.formats.text import protected
+    from earmark.report.summary import Row, summarise
+
+    check_picture(plot)
+    refuse_input(output, [events])
+    rows = summarise(events, **options.given(settings))
+    if plot:
+        from earmark.report import plots
+
+        plots.save(plots.activity(rows), plot)
+    if json and not output:
+        printing.as_json([row._asdict() for row in rows])
+    elif not output and sys.stdout.isatty():
+        cells = [(*row[:2], *map(printing.figure, row[2:], (0, 2, 0, 1))) for row in rows]
+        printing.table([name.replace("_", " ") for name in Row._fields], cells, left=2)
+    else:
+        is_csv = bool(output and output.suffix.lower() == ".csv")
+        with writing(output) if output else nullcontext(sys.stdout) as file:
+            writer = csv.writer(file, delimiter="," if is_csv else "\t", lineterminator="\n")
+            writer.writerow(Row._fields)
+            writer.writerows(r._replace(label=protected(r.label)) if is_csv else r for r in rows)
+
+
+def clips(
+    audio: AudioPath,
+    events: EventsPath,
+    output: Annotated[Path, Option("--output", "-o", help="A new folder.")],
+    pad: Annotated[float, Option(min=0, max=600, help="Seconds before and after.")] = 0.5,
+    labels: options.Labels = None,
+    threshold: Annotated[float | None, Option(help="Only events with a higher confidence.")] = None,
+) -> None:
+    """Cut each event into a file of its own, in a folder for its label."""
+    import numpy as np
+
+    from earmark.formats.reading import read_events
+    from earmark.names import find_recordings, pick_labels
+    from earmark.report.clips import write_clips
+    from earmark.report.pairing import by_audio_names
+
+    files = find_recordings([audio])
+    table = by_audio_names(read_events(events), files, "events")
+    if labels is not None:
+        table = table.select(np.isin(table.label, pick_labels(labels, table.labels)))
+    if threshold is not None and table.confidence is not None:
+        table = table.select(~(table.confidence <= threshold))
+    count, failures = write_clips(files, table, output, pad)
+    printing.note(f"Wrote {count} clips to {output}, and listed them in clips.csv.")
+    _end(failures)

@@ -1,0 +1,158 @@
+"""Many recordings: on this process's threads, on processes, or on a Dask cluster."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from earmark.audio import AudioStream
+from earmark.cores import core_count, submitted
+from earmark.detection.model import Model
+from earmark.errors import AudioError, EarmarkError
+from earmark.events import Events
+from earmark.formats.score_table import save_scores
+from earmark.scores import Scores
+
+# Processes take half a second to start, and pay only for so many files or so many bytes.
+FILES_FOR_PROCESSES = 300
+BYTES_FOR_PROCESSES = 500e6
+_CHUNK_FILES, _CHUNK_BYTES = 16, 8e6
+_loading = threading.Lock()
+
+
+class Task(NamedTuple):
+    name: str
+    audio: Path
+    scores: Path | None = None
+
+
+class Outcome(NamedTuple):
+    name: str
+    events: Events | None  # None if it failed, and then a note says why.
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Detector:
+    """What a worker needs to have the same model. Equal ones share it."""
+
+    load: Callable[[Any], Model]
+    settings: Any  # Hashable.
+    channel: int | None = None
+
+
+Advance = Callable[[str, float | None], None]  # A recording's seconds so far, or None when done.
+
+
+def in_this_process(
+    model: Model, tasks: Mapping[str, Task], channel: int | None, advance: Advance
+) -> Iterator[Outcome]:
+    streams = {name: AudioStream.from_file(task.audio, channel) for name, task in tasks.items()}
+    return model.for_each(lambda name, audio: _detect(model, tasks[name], audio, advance), streams)
+
+
+def _detect(model: Model, task: Task, audio: AudioStream, advance: Advance) -> Outcome:
+    def shown(parts: Iterable[Scores]) -> Iterator[Scores]:
+        for part in parts:
+            advance(task.name, part.duration)
+            yield part
+
+    notes: list[str] = []
+    audio.warn = notes.append
+    try:
+        parts = shown(model.stream(audio))
+        parts = save_scores(task.scores, parts) if task.scores else parts
+        return Outcome(task.name, model.decoder.decode_stream(parts, task.name), notes)
+    except AudioError as error:
+        return Outcome(task.name, None, [str(error)])
+
+
+def needs_processes(tasks: Mapping[str, Task]) -> bool:
+    if core_count() == 1 or len(tasks) < 2 * core_count():
+        return False
+    return (
+        len(tasks) >= FILES_FOR_PROCESSES or sum(map(_size, tasks.values())) > BYTES_FOR_PROCESSES
+    )
+
+
+def on_workers(
+    detector: Detector, tasks: Mapping[str, Task], cluster: str | None
+) -> Iterator[Outcome]:
+    """In order. A cluster's workers must find the same files at the same paths."""
+    with _dask(cluster) if cluster else _processes() as (executor, workers, lost):
+        chunks = _chunks(tasks.values(), min(_CHUNK_FILES, 1 + len(tasks) // (4 * workers)))
+        for chunk, future in submitted(executor, partial(_work, detector), chunks, 8 * workers):
+            try:
+                yield from future.result()
+            except lost:
+                for task in chunk:
+                    yield Outcome(task.name, None, [f"{task.audio}: several workers died on it."])
+
+
+def _size(task: Task) -> int:
+    return task.audio.stat().st_size if task.audio.is_file() else 0
+
+
+def _chunks(tasks: Iterable[Task], most: int) -> Iterator[list[Task]]:
+    chunk, size = [], 0
+    for task in tasks:
+        chunk.append(Task(task.name, task.audio.absolute(), task.scores and task.scores.absolute()))
+        if (size := size + _size(task)) > _CHUNK_BYTES or len(chunk) >= most:
+            yield chunk
+            chunk, size = [], 0
+    yield from [chunk] if chunk else []
+
+
+@lru_cache(maxsize=1)
+def _model(detector: Detector) -> Model:
+    model = detector.load(detector.settings)
+    model.threads = 1
+    return model
+
+
+def _work(detector: Detector, chunk: list[Task]) -> list[Outcome]:
+    with _loading:
+        model = _model(detector)
+    streams = (AudioStream.from_file(task.audio, detector.channel) for task in chunk)
+    return [_detect(model, *pair, lambda *_: None) for pair in zip(chunk, streams, strict=True)]
+
+
+def _end_with_parent() -> None:
+    def wait() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+@contextmanager
+def _processes() -> Iterator[tuple[Executor, int, Any]]:
+    workers = min(core_count(), 61) if os.name == "nt" else core_count()  # Windows's limit.
+    context = multiprocessing.get_context("spawn")
+    try:
+        with ProcessPoolExecutor(workers, context, _end_with_parent) as pool:
+            yield pool, workers, ()
+    except BrokenExecutor:
+        raise EarmarkError("A worker process was killed. Run the command again to go on.") from None
+
+
+@contextmanager
+def _dask(address: str) -> Iterator[tuple[Executor, int, Any]]:
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise EarmarkError(
+            'A cluster needs the cluster extra. In Earmark\'s folder, run: pip install ".[cluster]"'
+        ) from None
+    try:
+        client = Client(address, timeout=20, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise EarmarkError(f"No Dask scheduler answers at {address}: {error}") from None
+    with client:  # A cluster may yet grow, so it is sent more than its present workers need.
+        yield client.get_executor(pure=False), max(8, sum(client.nthreads().values())), KilledWorker

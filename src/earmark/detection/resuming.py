@@ -1,0 +1,54 @@
+"""A folder of results that knows which recordings are done."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from earmark.detection.batches import Task
+from earmark.events import Events
+from earmark.files import digest, remove_drafts
+from earmark.formats.writing import EventFolder, Format
+
+
+class Results:
+    """A result holds while its audio, its scores and the `identity` of the job stay the same."""
+
+    def __init__(
+        self, folder: Path, tasks: Mapping[str, Task], form: Format, identity: str
+    ) -> None:
+        self._events, self._tasks = EventFolder(folder, tasks, form), tasks
+        self._identity, self._began = identity, time.time()
+        # Before any is read, so that a recording that grows meanwhile is done again next time.
+        self._audio = {name: _state(task.audio) for name, task in tasks.items()}
+
+    def is_done(self, name: str) -> bool:
+        return self._events.folder.has(self._events.names[name], lambda: self._key(name))
+
+    def write(self, events: Events) -> None:
+        self._events.write(events, self._key(events.recordings[0]))
+
+    def tidy(self) -> None:
+        folder = self._events.folder
+        paths = [folder.folder / name for name in self._events.names.values()]
+        paths += [task.scores for task in self._tasks.values() if task.scores]
+        remove_drafts([folder.folder, *(path.parent for path in paths)], self._began)
+        folder.tidy()
+
+    def _key(self, name: str) -> str:
+        scores = self._tasks[name].scores
+        facts = (
+            name,
+            self._audio[name],
+            self._identity,
+            scores and scores.is_file() and digest(scores),
+        )
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    """Hashing an archive would take as long as detecting. A pipe is never the same twice."""
+    if not path.is_file():
+        return (time.time_ns(),)
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

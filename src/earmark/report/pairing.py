@@ -1,0 +1,23 @@
+"""Events together with the audio that they are about."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from earmark.errors import EarmarkError, some
+from earmark.events import Events
+from earmark.names import pair_names
+
+
+def by_audio_names(events: Events, files: Mapping[str, Path], what: str) -> Events:
+    """Only the recordings that have audio, named as `files` names them."""
+    pairs = pair_names(events.durations, files)
+    if not pairs and len(files) == len(events.durations) == 1:  # As with an Audacity file.
+        pairs = {events.recordings[0]: next(iter(files))}
+    if not pairs and events.durations:
+        raise EarmarkError(
+            f"The {what} name {some(events.durations)}, but the audio is {some(files)}."
+        )
+    if lost := [name for name in events.durations if name not in pairs]:
+        logging.getLogger("earmark").warning("The %s of %s have no audio.", what, some(lost))
+    return events.within(pairs).renamed(pairs, {})

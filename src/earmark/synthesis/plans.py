@@ -1,0 +1,42 @@
+"""A plan: plain data that, with the bank, gives one scene sample for sample."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sound:
+    """An excerpt of a clip, how it is changed, and where it goes. Times are in samples."""
+
+    clip: str
+    first: int
+    stop: int
+    label: str | None = None  # None for a background or a sound that is not a target.
+    start: int = 0
+    decibels: float = 0.0
+    normalised: bool = True  # If not, `decibels` is a gain and not a level.
+    speed: float = 1.0  # As on a tape: faster is also higher.
+    semitones: float = 0.0
+    stretch: float = 1.0  # Longer, at the same pitch.
+    tone: tuple[float, ...] = ()  # An equaliser's decibels, over the top seven octaves.
+    backwards: bool = False
+    looped: bool = False
+    faded: bool = True
+
+    def __post_init__(self) -> None:
+        changes = (self.speed, self.stretch, 2 ** (min(abs(self.semitones), 99) / 12))
+        if not (0 <= self.first < self.stop and 1 / 8 <= min(changes) <= max(changes) <= 8):
+            raise ValueError("a sound needs samples, and can change by three octaves at most")
+
+
+@dataclass(frozen=True)
+class Plan:
+    length: int
+    background: Sound | None = None
+    noise_decibels: float | None = None
+    sounds: tuple[Sound, ...] = ()
+    room: bool = False
+    microphone: bool = False
+    seed: int = 0  # Of the noise, the room and the microphone.
+    decibels: float = 0.0
+    label_whole: bool = False  # Label each sound from end to end, and not where it is loud.
+    unknown: tuple[str, ...] = ()  # Labels that the scene may hold, at times not known.

@@ -1,0 +1,82 @@
+"""From a trained network to a model folder, and how long that will take."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from earmark.decoding.decoder import Decoder
+from earmark.detection.manifest import GRAPH, Manifest, ProfileName, decoder_file
+from earmark.detection.model import Model
+from earmark.detection.runtime import OnnxRuntime
+from earmark.networks.folder import save_network
+from earmark.networks.network import Network
+from earmark.training import validation
+from earmark.training.held_out import HeldOut
+from earmark.training.operations import operations
+from earmark.training.recipe import Recipe
+
+VALIDATION_SHARE = 0.12  # Of a run's minutes, at most.
+SPARE_SECONDS = 4.0
+_GRIDS: dict[ProfileName, str] = {"offline": "wide", "live": "live"}
+
+log = logging.getLogger("earmark")
+
+
+@dataclass
+class Finishing:
+    recipe: Recipe
+    labels: tuple[str, ...]
+    held_out: Sequence[HeldOut]
+    folder: Path
+    trials: int | None = None  # As many as there is time for.
+
+    def export(self, network: Network) -> Manifest:
+        profiles = {"offline": self.recipe.offline, "live": self.recipe.live}
+        return save_network(network, self.folder, labels=self.labels, **profiles)
+
+    def validate(self, manifest: Manifest) -> dict[str, Any]:
+        """Write the decoders, and give the figures."""
+        runtime = OnnxRuntime(self.folder / GRAPH)
+        found: dict[str, Any] = {}
+        for profile, grid in _GRIDS.items():
+            most = self.trials or sum(map(len, self.held_out))
+            most = most if profile == "offline" else min(most, self.recipe.validation.live_count)
+            if most or profile == "offline":
+                model = Model(manifest, runtime, Decoder(), profile)
+                heard = validation.listen(model, self.held_out, most)
+            decoder, found[profile] = validation.tuned(heard, self.recipe, grid)
+            decoder.save(self.folder / decoder_file(profile))
+            if profile == "offline":
+                found["figures"] = validation.figures(heard, decoder)
+                found["seconds"] = round(sum(own.duration for own in heard.scores.values()), 1)
+        return found
+
+    def rehearse(self, network: Network) -> float:
+        """The seconds to set aside, found by finishing the untrained network on a little audio.
+
+        That also compiles the metrics, which takes long only the first time on a machine.
+        """
+        assert self.recipe.minutes
+        began = time.time()
+        manifest = self.export(network)
+        operations(network, self.recipe.offline.window)
+        exported = time.time() - began
+        everything = sum(map(len, self.held_out))
+        self.trials = tried = min(everything, 2)
+        self.validate(manifest)
+        while True:  # Until the costs that do not grow with the audio are a small part.
+            began = time.time()
+            self.validate(manifest)
+            took = time.time() - began
+            if took > self.recipe.minutes / 4 or tried == everything:
+                break
+            self.trials = tried = min(everything, 3 * tried)
+        each = took / max(1, tried)
+        affordable = int(60 * self.recipe.minutes * VALIDATION_SHARE / each)
+        self.trials = max(tried, min(everything, affordable))
+        if self.trials < everything:
+            log.info("There is time for %d of the %d held-out pieces.", self.trials, everything)
+        return 1.2 * (exported + each * self.trials) + SPARE_SECONDS

@@ -1,0 +1,102 @@
+"""Held-out audio with its labels: recordings, or scenes from a bank's held-out sources."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from earmark.events import Events
+from earmark.synthesis.bank import Bank
+from earmark.synthesis.rendering import render
+from earmark.synthesis.scenes import plan_scene
+from earmark.training.crops import margin
+from earmark.training.pieces import Piece, Samples
+from earmark.training.recipe import SourceSettings, ValidationSettings
+from earmark.training.targets import Framing
+
+PARTS = 3
+
+
+class Trial(NamedTuple):
+    group: str  # Trials of one group are alike, so they share a fold and a resample.
+    samples: np.ndarray
+    events: Events  # Of one recording, whose name no other trial has.
+    unknown: Sequence[str]  # Labels that nobody looked for, which are not scored.
+
+
+@dataclass
+class HeldRecordings:
+    name: str
+    settings: SourceSettings
+    pieces: list[tuple[str, Piece]]  # Each with its group.
+    samples: Samples
+    framing: Framing
+    unknown: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def trial(self, index: int) -> Trial:
+        (group, piece), rate = self.pieces[index], self.framing.sample_rate
+        assert piece.events is not None
+        name, start, seconds = f"{self.name} {index}", piece.first / rate, piece.length / rate
+        own = piece.events.select(piece.rows(rate))
+        spans = own.reviewed.get(piece.recording)
+        if spans is None and self.settings.partial_labels and len(piece.events):
+            extras = [margin(e.onset, e.offset, self.framing.frame) for e in own]
+            spans = [(e.onset - m, e.offset + m) for e, m in zip(own, extras, strict=True)]
+        events = replace(
+            own,
+            recording=np.full(len(own), name, object),
+            onset=(own.onset - start).clip(0, seconds),
+            offset=(own.offset - start).clip(0, seconds),
+            durations={name: seconds},
+            reviewed={} if spans is None else {name: [(a - start, b - start) for a, b in spans]},
+        )
+        return Trial(f"{self.name} {group}", self.samples.read(piece), events, self.unknown)
+
+
+@dataclass
+class HeldScenes:
+    name: str
+    settings: SourceSettings
+    bank: Bank
+    validation: ValidationSettings
+    becomes: dict[str, list[str]]
+    seed: int
+    unknown: Sequence[str]
+
+    def __len__(self) -> int:
+        return self.validation.count
+
+    @cached_property
+    def _parts(self) -> list[Bank]:
+        """Scenes reuse clips, so cross-validation is only honest across parts that share none."""
+        clips = [clip for own in self.bank.by_label.values() for clip in own]
+        sources = dict.fromkeys(clip.source for clip in clips)
+        count = min(PARTS, len(sources))
+        part_of = {source: index % count for index, source in enumerate(sources)}
+        return [
+            replace(self.bank, events=[clip for clip in clips if part_of[clip.source] == part])
+            for part in range(count)
+        ]
+
+    def trial(self, index: int) -> Trial:
+        name, part = f"{self.name} {index}", index % len(self._parts)
+        bank, rng = self._parts[part], np.random.default_rng([self.seed, index, 1])
+        scene = render(plan_scene(bank, self.validation.scenes, rng), bank)
+        unknown = [label for own in scene.unknown for label in self.becomes.get(own, [own])]
+        rows = [
+            (name, *span, label)
+            for own, spans in sorted(scene.events.items())
+            for label in self.becomes[own][:1]
+            if label not in unknown
+            for span in spans
+        ]
+        events = Events.from_rows(rows, {name: len(scene.samples) / bank.sample_rate})
+        return Trial(f"{self.name} {part}", scene.samples, events, [*self.unknown, *unknown])
+
+
+HeldOut = HeldRecordings | HeldScenes

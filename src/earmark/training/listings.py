@@ -1,0 +1,156 @@
+"""A source's files and labels, paired and checked, before any audio is decoded."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from earmark.annotators.combining import combine_annotators
+from earmark.annotators.panels import text_column
+from earmark.errors import EarmarkError, some
+from earmark.events import Events
+from earmark.formats.reading import combine, read_events, read_tables
+from earmark.formats.score_table import open_scores
+from earmark.names import find_recordings, folded, pair_names
+from earmark.scores import Scores
+from earmark.training.recipe import DataSet, SourceSettings
+
+log = logging.getLogger("earmark")
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    settings: SourceSettings
+    files: dict[str, Path]
+    events: Events | None = None  # By the names of `files`. A bank's are weak labels.
+    scores: Mapping[str, Scores] | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """As the files have them, before any mapping."""
+        if self.scores:
+            return next(iter(self.scores.values())).labels
+        return () if self.events is None else tuple(sorted(set(self.events.label)))
+
+
+def existing(data: Path, patterns: Iterable[str]) -> list[Path]:
+    found = []
+    for pattern in patterns:
+        path = data / pattern
+        wild = "*" in pattern and not Path(pattern).is_absolute()
+        if not (paths := sorted(data.glob(pattern)) if wild else [path] * path.exists()):
+            raise EarmarkError(f"The recipe needs {path}, which does not exist.")
+        found += paths
+    return found
+
+
+def paired(tables: Mapping[Path, tuple[str, Events]], files: Collection[str]) -> tuple[Events, int]:
+    """The labels by the names of `files`, and the count of labelled recordings without audio."""
+    tables = {
+        path: (name, table if table.durations else replace(table, durations={name: None}))
+        for path, (name, table) in tables.items()
+    }
+    spelling = _one_spelling({path: table for path, (_, table) in tables.items()})
+    pairs: dict[str, str] = {}
+    left = list(dict.fromkeys(name for _, table in tables.values() for name in table.durations))
+    for _, table in tables.values():  # Two tables may name one recording differently.
+        if len(table.durations) > 1:
+            pairs |= pair_names(table.durations, files)
+    pairs |= pair_names([name for name in left if name not in pairs], files)
+    events = combine({path: table.renamed(pairs, spelling) for path, (_, table) in tables.items()})
+    return events.within(set(pairs.values())), len(left) - len(pairs)
+
+
+def _one_spelling(tables: Mapping[Path, Events]) -> dict[str, str]:
+    """Dog in one file and dog in another are one label, spelt as most often."""
+    uses: Counter[str] = Counter()
+    for path, table in tables.items():
+        own = Counter(table.label)
+        counts = Counter(map(folded, own))
+        if twice := [label for label in own if counts[folded(label)] > 1]:
+            raise EarmarkError(
+                f"{path} uses the spellings {some(twice)}. Spell them alike if they are one class, "
+                "or name them further apart."
+            )
+        uses += own
+    usual = {folded(label): label for label in sorted(uses, key=lambda k: (uses[k], k))}
+    return {label: usual[folded(label)] for label in uses}
+
+
+def read_data_set(
+    name: str, settings: DataSet, data: Path
+) -> tuple[dict[str, Path], Events | None]:
+    files = find_recordings(existing(data, settings.audio))
+    events = None
+    if settings.labels:
+        tables = read_tables(existing(data, settings.labels), settings.label_column)
+        events, missing = paired(tables, files)
+        if not events.durations:
+            named = (n for _, table in tables.values() for n in table.durations)
+            raise EarmarkError(
+                f"{name}: the labels name {some(named)}, but the audio is {some(files)}."
+            )
+        if missing:
+            log.warning("%s: %d labelled recording(s) have no audio. Going on.", name, missing)
+        files = {key: path for key, path in files.items() if key in events.durations}
+    only, without = settings.only, settings.without
+    files = {
+        key: path
+        for key, path in files.items()
+        if (not only or only.search(key)) and not (without and without.search(key))
+    }
+    if not files:
+        raise EarmarkError(f"{name}: `only` and `without` leave no recording.")
+    return files, None if events is None else events.within(files)
+
+
+def read_listing(name: str, settings: SourceSettings, data: Path) -> Listing:
+    if sum(map(bool, (settings.bank, settings.labels, settings.scores))) > 1:
+        raise EarmarkError(f"The source {name} can have only one of bank, labels and scores.")
+    if settings.bank:
+        files = find_recordings(existing(data, [settings.bank]))
+        apart = {Path(data, p).resolve() for p in (settings.backgrounds, settings.others) if p}
+        files = {n: p for n, p in files.items() if not apart & set(p.resolve().parents)}
+        rows = [(key, np.nan, np.nan, key.split("/")[0]) for key in files if "/" in key]
+        return Listing(name, settings, files, Events.from_rows(rows))
+    files, events = read_data_set(name, settings, data)
+    if settings.scores:
+        stored = open_scores(existing(data, [settings.scores])[0])
+        if not (pairs := pair_names(files, stored)):
+            raise EarmarkError(
+                f"{name}: the scores name {some(stored)}, but the audio is {some(files)}."
+            )
+        scores = stored.renamed({theirs: ours for ours, theirs in pairs.items()})
+        return Listing(name, settings, {key: files[key] for key in pairs}, scores=scores)
+    return labelled_listing(name, settings, files, events, data)
+
+
+def labelled_listing(
+    name: str, settings: SourceSettings, files: dict[str, Path], events: Events | None, data: Path
+) -> Listing:
+    """With one opinion of each recording, and the spans that were reviewed."""
+    if events is None:
+        return Listing(name, settings, files)
+    if settings.reviewed:
+        spans = read_events(existing(data, [settings.reviewed]))
+        pairs = pair_names(spans.durations, files)
+        if lost := [key for key in spans.durations if key not in pairs]:
+            raise EarmarkError(f"The reviewed spans name {some(lost)}, which have no label file.")
+        if np.isnan(spans.onset).any():
+            raise EarmarkError("Every reviewed span needs an onset and an offset.")
+        times = {pairs[n]: [(e.onset, e.offset) for e in own] for n, own in spans.by_recording()}
+        events = replace(events, reviewed=times)
+    status = np.array([folded(text) for text in text_column(events, "review_status")], object)
+    opinions = set(zip(events.recording, text_column(events, "annotator"), strict=True))
+    if status.any() or len(opinions) > len(set(events.recording)):
+        log.info("%s: annotators are combined by %s.", name, settings.combine)
+        one = combine_annotators(events, settings.combine, power=settings.power)
+        if settings.combine == "random-epoch":  # The crops choose among them.
+            one = events.select(np.isin(status, ["", "unreviewed"])).within(one.durations)
+        events = one
+    files = {key: path for key, path in files.items() if key in events.durations}
+    return Listing(name, settings, files, events)

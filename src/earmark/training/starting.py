@@ -1,0 +1,71 @@
+"""The network that a run begins with."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from earmark.detection.manifest import MANIFEST, Manifest
+from earmark.errors import EarmarkError
+from earmark.names import match_labels
+from earmark.networks.beats import BeatsSettings
+from earmark.networks.folder import load_network
+from earmark.networks.network import FrozenSettings, Network
+from earmark.pretrained.cache import model_folder
+from earmark.training.recipe import Recipe
+
+
+def find_model(name: str, data: Path) -> Path:
+    """By its name, its path, or its path within the data folder."""
+    inside = not Path(name).exists() and (data / name / MANIFEST).is_file()
+    return data / name if inside else model_folder(name)
+
+
+def first_network(
+    recipe: Recipe, labels: tuple[str, ...], start: Path | None, data: Path
+) -> Network:
+    """The starting model's weights wherever they fit, and its head for the labels in common."""
+    settings, fused = recipe.network, None
+    if recipe.frozen_from:
+        fused = load_network(find_model(recipe.frozen_from, data))
+        architecture = fused.settings.architecture
+        if isinstance(architecture, BeatsSettings):
+            architecture = replace(architecture, frames=None)
+        try:
+            settings = replace(
+                settings, frozen=FrozenSettings(fused.settings.front_end, architecture)
+            )
+        except ValueError as error:
+            raise EarmarkError(f"frozen_from: {error}.") from None
+    elif settings.frozen and not start:
+        raise EarmarkError("The network fuses a frozen backbone. Name its model in frozen_from.")
+    network = Network(settings, len(labels))
+    if start:
+        _copy(load_network(start), Manifest.load(start / MANIFEST).labels, network, labels)
+    if fused and network.frozen:
+        network.frozen[1].load_state_dict(fused.backbone.state_dict())
+    return network
+
+
+@torch.no_grad()
+def _copy(
+    start: Network, start_labels: tuple[str, ...], network: Network, labels: tuple[str, ...]
+) -> None:
+    theirs, ours = start.state_dict(), network.state_dict()
+    pairs, copied = match_labels(labels, start_labels), 0
+    for name in ours.keys() & theirs.keys():
+        if name.startswith(("head.", "attention.")):
+            if ours[name].shape[1:] == theirs[name].shape[1:]:
+                for label, other in pairs.items():
+                    ours[name][labels.index(label)] = theirs[name][start_labels.index(other)]
+        elif ours[name].shape == theirs[name].shape:
+            ours[name].copy_(theirs[name])
+            copied += 1
+    wanted = sum(not name.startswith(("head.", "attention.")) for name in ours)
+    if 2 * copied < wanted:
+        raise EarmarkError("The starting model has another architecture than the recipe's network.")
+    if copied < wanted:
+        logging.getLogger("earmark").info(
+            "%d tensors are not in the starting model.", wanted - copied
+        )
