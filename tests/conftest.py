@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from data_server import DataServer
 from hypothesis import HealthCheck, settings
 
 import earmark
@@ -20,14 +21,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests' networks are tiny, and several tests run at once.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    """No test touches the user's cache, and none can reach the models' real addresses."""
+    """No test touches the user's cache, and none can reach a real download."""
     monkeypatch.setenv("EARMARK_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setenv("EARMARK_MODEL_MIRROR", "disabled://")
+    monkeypatch.setenv("EARMARK_DATA_MIRROR", "disabled://")
     return tmp_path / ".cache"
 
 
@@ -86,3 +91,11 @@ def cli(capsys, tmp_path, monkeypatch):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def zenodo(monkeypatch):
+    """A server on the loopback address that answers as Zenodo does."""
+    with DataServer() as server:
+        monkeypatch.setenv("EARMARK_DATA_MIRROR", server.address)
+        yield server

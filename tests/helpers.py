@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import av
@@ -104,3 +105,27 @@ def simulated_system(seed, count=30, labels=("cat", "dog", "bell"), noise=0.25):
         scores[name] = Scores(values.clip(0, 1), labels, hop=0.1)
     durations = dict.fromkeys(scores, 10.0)
     return Events.from_rows(truth, durations), scores, durations
+
+
+def tones(seed, pitches, seconds=4.0, rate=RATE, length=(0.4, 0.9), share=0.7):
+    """Faint noise with at most one tone of each pitch, and the rows of onset, offset and label."""
+    rng, events = np.random.default_rng(seed), []
+    sound = 0.003 * rng.standard_normal(round(seconds * rate)).astype(np.float32)
+    for label, hertz in pitches.items():
+        if rng.random() < share:
+            size = round(rng.uniform(*length), 3)
+            onset = round(rng.uniform(0.1, seconds - size - 0.1), 3)
+            events.append((onset, round(onset + size, 3), label))
+            sound += rng.uniform(0.1, 0.3) * bursts(seconds, [events[-1][:2]], rate, hertz)
+    return sound, sorted(events)
+
+
+def lines(rows, separator="\t"):
+    return "".join(separator.join(map(str, row)) + "\n" for row in rows)
+
+
+def commands_in(page):
+    """The commands in a page's shell blocks."""
+    text = (Path(__file__).parent.parent / page).read_text("utf-8").replace("\\\n", "")
+    blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    return [line for block in blocks for line in block.splitlines() if line.strip()]

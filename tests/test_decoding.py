@@ -98,7 +98,7 @@ def test_hysteresis_holds_an_event_open_and_closes_it_at_the_end():
 def test_hysteresis_looks_ahead_by_half_its_filter():
     from earmark.decoding.frames import FrameDecoder
 
-    decoder = FrameDecoder(5, np.array([0.5]), np.array([0.25]))
+    decoder = FrameDecoder(5, "mirror", np.array([0.5]), np.array([0.25]))
     values = [1, 1, 1, 1, 0, 0, 0, 0, 0]
     closed = [
         len(decoder.push(np.array([t, t + 1]), np.array([[v]], float), False).lane)
@@ -169,3 +169,16 @@ def test_their_psds_on_desed(desed):
     )
     assert result["psds1"].value == pytest.approx(0.36514, abs=5e-6)
     assert not result["psds1"].cut_short
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected"), [("mirror", "110111"), ("zero", "010111"), ("copy", "110111")]
+)
+def test_the_ends_of_a_median_filter(ends, expected):
+    def filtered(text):
+        scores = Scores([[float(digit)] for digit in text], ["a"], hop=1)
+        decoder = Decoder(default=Rule(method="median", length=3, ends=ends))
+        return "".join(str(int(value)) for value in decoder.process(scores)["a"])
+
+    assert filtered("101011") == expected
+    assert filtered("100110") == {"mirror": "100110", "zero": "000110", "copy": "000111"}[ends]

@@ -1,35 +1,32 @@
+"""Whole runs."""
+
+import json
+import os
+import socket
 import subprocess
 import sys
-from dataclasses import replace
+import time
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from helpers import RATE, bursts, write, write_audio
+from helpers import RATE, bursts, lines, tones, write, write_audio
+from safetensors.numpy import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import earmark
-from earmark.networks.folder import load_network
-from earmark.networks.frontend import LogMel, MelSettings
+from earmark.detection.manifest import Profile
+from earmark.networks.atst import AtstSettings
+from earmark.networks.folder import load_network, save_network
+from earmark.networks.network import Network, NetworkSettings
+from earmark.networks.published import NETWORKS
 from earmark.pretrained.cache import BUILTIN
-from earmark.recipes import find_recipe
-from earmark.synthesis import effects
-from earmark.synthesis.activity import as_events, loud_spans
-from earmark.synthesis.bank import Bank, Clip
-from earmark.synthesis.scenes import SceneSettings, mix_scene
-from earmark.training.losses import clip_loss, frame_loss
-from earmark.training.sources import SceneSource
+from earmark.recipes.loading import load_recipe
+from earmark.training.recipe import Recipe
 
 PITCH = {"low": 300, "high": 3000}
-CLIPS = [
-    Clip(bursts(1.5, [(0.2, 1.0)], hertz=hertz * (1 + take / 40)), (label,), f"{label}{take // 2}")
-    for label, hertz in PITCH.items()
-    for take in range(8)
-]
-BANK = Bank(
-    CLIPS, [Clip(effects.noise(RATE, RATE, np.random.default_rng(0)), ("low",), "bed")], RATE
-)
-RECIPE = """
+TINY = """
 scenes = { seconds = 2.0, events = [1, 2] }
 loop = { steps = 120, batch = 8, learning_rate = 0.02 }
 validation = { count = 12, scenes = { seconds = 5.0, events = [1, 2] } }
@@ -37,107 +34,162 @@ validation = { count = 12, scenes = { seconds = 5.0, events = [1, 2] } }
 front_end = { bands = 16 }
 architecture = { layers = [[8, 2, 2], [8, 2, 2]], width = 16, dilations = [1], contexts = [[2]] }
 """
-
-
-def test_the_labelling_rule():
-    sound = bursts(3, [(0.2, 0.3), (1, 1.4), (1.5, 2)]) + 0.02 * bursts(3, [(2.5, 3)])
-    spans, level = loud_spans(sound, RATE)
-    assert np.array(as_events(spans)) == pytest.approx(np.array([(0.2, 0.45), (1, 2)]))
-    assert level == pytest.approx(0.5 / 2**0.5, rel=0.01)
-    assert loud_spans(np.zeros(100, np.float32), RATE) == ([], 0)
-
-
-def test_a_change_of_speed_moves_pitch_and_length():
-    faster = effects.vary(bursts(1, [(0, 1)], hertz=1000), np.random.default_rng(0), 1.25, 0)
-    assert len(faster) == pytest.approx(RATE / 1.25, rel=0.02)
-    assert np.abs(np.fft.rfft(faster, RATE)).argmax() == pytest.approx(1250, rel=0.02)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_scenes_labels_say_where_its_sound_is(seed):
-    settings = SceneSettings(silent_share=1, room_share=0, microphone_share=0, level_db=(-10, 10))
-    scene = mix_scene(BANK, settings, np.random.default_rng(seed))
-    assert len(scene.samples) == 8 * RATE and np.abs(scene.samples).max() <= 1
-    spans = [span for own in scene.events.values() for span in own]
-    labelled = bursts(8, spans) != 0
-    assert (scene.samples[~labelled] ** 2).sum() <= 0.01 * (scene.samples**2).sum()
-    assert all(
-        effects.rms(scene.samples[int(a * RATE) : int(b * RATE) + 1]) > 1e-3 for a, b in spans
-    )
-
-
-def test_sources_are_held_out_whole_and_the_cache_is_exact(tmp_path):
-    BANK.save(tmp_path)
-    training, held_out = Bank.load(tmp_path).split(0.25)
-    assert not {c.source for c in training.events} & {c.source for c in held_out.events}
-    assert (len(training.events), len(held_out.events), held_out.labels) == (12, 4, ("high", "low"))
-    first, again = (
-        SceneSource(b, SceneSettings(), 640, 9, 0)[7] for b in (BANK, Bank.load(tmp_path))
-    )
-    assert np.array_equal(first.samples, again.samples)
-
-
-def test_what_a_background_may_hold_gets_no_gradient():
-    settings = replace(SceneSettings(), silent_share=0, noise_share=0, empty_share=1)
-    example = SceneSource(BANK, settings, 640, 1, 0)[0]
-    _, frames, clips, known = (torch.tensor(array)[None] for array in example)
-    logits = torch.zeros(frames.shape, requires_grad=True)
-    (frame_loss(logits, frames, known, 3) + clip_loss(logits, clips, known)).backward()
-    assert logits.grad[..., BANK.labels.index("high")].all()
-    assert not logits.grad[..., BANK.labels.index("low")].any()
-
-
-def test_the_front_end_is_a_log_mel_spectrogram():
-    front_end = LogMel(MelSettings(mean=0, deviation=1), RATE)
-    sound = torch.tensor(bursts(1, [(0.5, 1)], hertz=1000) * 2)[None]
-    mel = front_end(sound)[0]
-    assert mel.shape == (100, 64)
-    assert mel[70].exp().sum() == pytest.approx(1.5, rel=0.01)  # A Hann window is 1.5 bins wide.
-    assert mel[:48] == pytest.approx(np.log(1e-10))
-    assert front_end(sound + 0.5)[0, :48] == pytest.approx(np.log(1e-10), abs=0.01)
-
-
-def test_the_loop_needs_no_decoder_and_no_table_library():
-    program = (
-        "import sys; sys.modules.update(dict.fromkeys(['av', 'soxr', 'numba', 'onnxruntime']));"
-        "import earmark.training.loop, earmark.training.sources"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_the_builtin_model_was_made_by_its_recipe(builtin):
-    stored = builtin.manifest.provenance["recipe"]
-    recipe = find_recipe("builtin")
-    assert recipe.model_dump(mode="json", include=set(stored)) == stored
-    assert recipe.network == load_network(BUILTIN).settings
-    assert (recipe.offline, recipe.live) == (builtin.manifest.offline, builtin.manifest.live)
+TRAIN = ("train", "data", "--recipe", "tiny.toml")
 
 
 @pytest.fixture
 def data(cli):
-    for index, clip in enumerate(CLIPS):
-        write_audio(f"data/bank/{clip.labels[0]}/{index}.wav", clip.samples)
-    write("tiny.toml", RECIPE)
+    write("tiny.toml", TINY)
+    for index in range(16):
+        sound, events = tones(index, PITCH)
+        write_audio(f"data/{index}.wav", sound)
+        if index < 12:
+            write(f"data/{index}.txt", lines(events))
 
 
-def test_a_model_learns_and_detects(cli, data):
-    torch.set_num_threads(1)  # So small a network is slower on several.
-    status, out, err = cli("train", "data", "-o", "model", "--recipe", "tiny.toml")
-    assert status == 0 and "psds1_macro" in out, err
-    sound = 0.2 * (bursts(6, [(1, 1.8)], hertz=310) + bursts(6, [(4, 4.8)], hertz=3100))
-    events = earmark.detect(sound, RATE, model="model")
-    assert list(events.label) == ["low", "high"]
-    assert np.array([events.onset, events.offset]) == pytest.approx(
-        np.array([[1, 4], [1.8, 4.8]]), abs=0.1
+def assert_it_learned(model, pitches=PITCH, rate=RATE, within=0.1):
+    sound, events = tones(99, pitches, rate=rate, share=1)
+    found = earmark.detect(sound, rate, model=model)
+    assert list(found.label) == [label for *_, label in events]
+    times = np.column_stack([found.onset, found.offset])
+    assert times == pytest.approx(np.array([event[:2] for event in events]), abs=within)
+
+
+def test_with_no_settings_it_learns_sounds_above_10_khz(cli):
+    pitches = {"cricket": 11000, "bat": 14000}
+    for index in range(14):
+        sound, events = tones(index, pitches, rate=44100)
+        write_audio(f"data/{index}.flac", sound, 44100)
+        write(f"data/{index}.txt", lines(events))
+    status, out, err = cli("train", "data", "-o", "data/model", "--steps", 90, "--set", "crop=2")
+    assert status == 0 and "builtin, at 32 kHz" in err and "taken as absent" in err
+    assert all(word in out for word in ("psds1_macro", "event_f1", " to ", "kWh", "GMACs"))
+    assert_it_learned("data/model", pitches, 44100)
+    assert len(earmark.detect(np.zeros(RATE), RATE, model="data/model")) == 0
+    assert str(Path.cwd()) not in Path("data/model/model.json").read_text()
+    assert (
+        str(Path(earmark.__file__).parent).encode()
+        not in Path("data/model/model.onnx").read_bytes()
     )
-    assert str(Path(earmark.__file__).parent).encode() not in Path("model/model.onnx").read_bytes()
-    assert "already exists" in cli("train", "data", "-o", "model", "--recipe", "tiny.toml").err
+    logs = EventAccumulator("data/model/training/logs").Reload()
+    assert [scalar.step for scalar in logs.Scalars("loss/frames")] == list(range(10, 91, 10))
+    assert not Path("data/model/training/cache").exists()
+    assert "already exists" in cli("train", "data", "-o", "data/model", "--steps", 40).err
 
 
-def test_mistakes_stop_training_before_it_starts(cli, data):
-    command = ("train", "data", "-o", "model", "--recipe")
-    assert "loop.stepz" in cli(*command, write("typo.toml", "[loop]\nstepz = 3")).err
-    assert "no recipe" in cli(*command, "other").err
-    write_audio("data/bank/rare/only.wav", CLIPS[0].samples)
-    assert "'rare' need clips from more sources" in cli(*command, "tiny.toml").err
-    assert not Path("model").exists()
+def test_a_bank_of_clips(cli):
+    for label, hertz in PITCH.items():
+        for take in range(8):
+            write_audio(
+                f"data/bank/{label}/{take}.wav",
+                bursts(1.5, [(0.2, 1)], hertz=hertz * (1 + take / 40)),
+            )
+    model = earmark.train("data", "model", recipe=write("tiny.toml", TINY))
+    assert_it_learned(model)
+    write_audio("data/bank/rare/only.wav", bursts(1, [(0, 1)]))
+    assert "'rare' need clips from more sources" in cli(*TRAIN, "-o", "other").err
+    assert not Path("other").exists()
+
+
+def test_weak_labels_alone_find_the_times_and_minutes_end_the_run(cli, data):
+    table = [("filename", "event_labels")]
+    for index in range(40):
+        sound, events = tones(index, PITCH, 2, share=0.5)
+        write_audio(f"weak/audio/{index}.wav", sound)
+        table.append((f"{index}.wav", ",".join(label for *_, label in events)))
+    write("weak/tags.tsv", lines(table))
+    model = earmark.train(
+        "weak", "a", recipe="tiny.toml", steps=250, settings={"loop.pooling": "linear"}
+    )
+    new = {f"{seed}": tones(seed, PITCH) for seed in range(100, 112)}
+    truth = earmark.Events.from_rows([(n, *e) for n, (_, own) in new.items() for e in own])
+    found = model.decoder.decode({name: model.score(own[0], RATE) for name, own in new.items()})
+    assert earmark.evaluate(truth, found, metrics="intersection_f1")["intersection_f1"].value > 0.8
+    assert list(model.manifest.provenance["validation"]["figures"]) == ["tagging_f1"]
+    hurried = earmark.train("data", "b", recipe="tiny.toml", steps=10**6, minutes=0.01)
+    assert hurried.manifest.provenance["steps"] == 10
+
+
+def test_a_large_model_is_frozen_on_a_cpu_and_gets_finer_frames(cli, data):
+    shape = asdict(NETWORKS["atst-f"]) | {"architecture": AtstSettings(width=64, layers=1, heads=2)}
+    network = Network(NetworkSettings(**shape | {"front_end": NETWORKS["atst-f"].front_end}), 1)
+    save_network(
+        network,
+        Path("start"),
+        labels=["x"],
+        offline=Profile(window=10, hop=5),
+        live=Profile(window=10, hop=1),
+    )
+    settings = {"frame": 0.01, "loop.learning_rate": 0.1}
+    model = earmark.train(
+        "data", "model", start_from="start", steps=150, device="cpu", settings=settings
+    )
+    assert (model.manifest.frame_samples, model.profile.window) == (160, 2.5)
+    assert load_network(Path("model")).backbone.patches.weight.equal(
+        network.backbone.patches.weight
+    )
+    assert model.manifest.provenance["validation"]["figures"]["segment_f1"]["value"] > 0.8
+
+
+def test_a_killed_run_goes_on_to_the_same_result(cli, data):
+    options = ["--set", "loop.consistency_weight=1", "--set", "loop.mixup_share=0.5"]
+    command = [*TRAIN, *options, "--set", "loop.checkpoint_seconds=0.2", "-o"]
+    running = subprocess.Popen([sys.executable, "-m", "earmark", *command, "killed"])
+    while not Path("killed/training/checkpoint.safetensors").exists():
+        assert running.poll() is None
+        time.sleep(0.01)
+    running.kill()
+    running.wait()
+    assert "other settings" in cli(*command, "killed", "--seed", 1).err
+    assert "Going on from step" in cli(*command, "killed").err
+    assert cli(*command, "whole").status == 0
+    killed, whole = (load_file(f"{name}/weights.safetensors") for name in ("killed", "whole"))
+    assert all(np.array_equal(killed[name], whole[name]) for name in whole)
+    assert_it_learned("killed")
+
+
+@pytest.mark.parametrize("spread", ["devices", "machines"])
+def test_two_processes_train_one_model(cli, data, spread):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    command = [sys.executable, "-m", "earmark", *TRAIN, "-o", "model", "--device", "cpu"]
+    command += ["--set", f"loop.{spread}=2", "--set", "loop.batch=4", "--set", "loop.epochs=30"]
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    runs = [
+        subprocess.Popen(command, env=os.environ | place | {"NODE_RANK": str(rank)})
+        for rank in range(1 + (spread == "machines"))
+    ]
+    assert [run.wait(300) for run in runs] == [0] * len(runs)
+    # Twenty labelled crops fill three quarters of three steps of eight, and not of six of four.
+    assert json.loads(Path("model/model.json").read_text())["provenance"]["steps"] == 90
+    assert_it_learned("model")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "loop.stepz=3"], "loop.stepz"),
+        (["--set", "sources.a.lables=x"], "lables"),
+        (["--set", "sources.a.labels=x.tsv"], "x.tsv"),
+        (["--set", "loop.class_weights.lwo=2"], "lwo"),
+        (["--set", "validation.metric=f1"], "no metric"),
+        (["--set", "loop.frozen=['bakbone']"], "bakbone"),
+        (["--variant", "crnn"], "no variant"),
+        (["--recipe", "other"], "no recipe"),
+        (["--start-from", "nothing"], "no model"),
+        (["--minutes", "0"], "minutes"),
+        (["--device", "abacus"], "abacus"),
+    ],
+)
+def test_mistakes_stop_training_before_it_starts(cli, data, arguments, message):
+    status, _, err = cli(*TRAIN, "-o", "model", *arguments)
+    assert status == 2 and message in err and not Path("model").exists()
+
+
+def test_the_builtin_model_was_made_by_its_recipe(builtin):
+    stored = builtin.manifest.provenance["recipe"]
+    recipe = Recipe.parse(load_recipe("builtin", ["others", "further"]), "builtin")
+    for key in ("data", "scenes", "loop", "validation"):
+        assert recipe.model_dump(mode="json", exclude={"validation": {"plain"}})[key] == stored[key]
+    assert recipe.network == load_network(BUILTIN).settings
+    assert (recipe.offline, recipe.live) == (builtin.manifest.offline, builtin.manifest.live)

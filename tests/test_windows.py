@@ -34,7 +34,9 @@ def test_streamed_stitching_equals_the_obvious_way(data, length, count, floor):
         for own in opinions[:count]
     ]
     cut = windows(np.split(samples, cuts), length, hop, None, past_end)
-    found = np.concatenate(list(stitch(map(network, cut), length, hop, mode, floor)))
+    found = np.concatenate(
+        [part for part, _ in stitch(map(network, cut), length, hop, mode, floor)]
+    )
     assert found[:count, 0] == pytest.approx(expected)
 
 

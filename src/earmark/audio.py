@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -53,16 +53,6 @@ class AudioStream:
         """The mean of the file's channels, or one `channel`, counted from 1."""
         is_short = path.is_file() and path.stat().st_size < SHORT_BYTES
         return cls(_file_blocks(path, channel), str(path), is_short)
-
-    @classmethod
-    def from_pipe(
-        cls, pipe: BinaryIO, raw_rate: int | None = None, channel: int | None = None
-    ) -> "AudioStream":
-        """Any format that can be streamed, or with a `raw_rate`, bare 16-bit mono samples.
-
-        `pipe.read` must give what has come, and not wait for all that it is asked for.
-        """
-        return cls(_pipe_blocks(pipe, raw_rate, channel), "the stream", is_live=True)
 
     @classmethod
     def from_array(
@@ -195,32 +185,14 @@ def _file_blocks(path: Path, channel: int | None) -> Iterator[Block]:
             if not container.streams.audio:
                 raise AudioError(f"{path}: has no sound track.")
             yield from _lead_in(container)
-            yield from _blocks(_file_frames(container, path), BLOCK_SAMPLES, channel, str(path))
+            yield from as_blocks(_file_frames(container, path), BLOCK_SAMPLES, channel, str(path))
     except OSError as error:
         raise AudioError(f"{path}: {error.strerror}.") from None
     except av.FFmpegError as error:
         raise AudioError(f"{path}: is not audio, or is damaged ({error.strerror}).") from None
 
 
-def _pipe_blocks(pipe: BinaryIO, raw_rate: int | None, channel: int | None) -> Iterator[Block]:
-    # FFmpeg would otherwise listen for seconds before it gave the first sample.
-    options = {"protocol_whitelist": "none", "probesize": "2048", "max_size": "4096"}
-    options |= {"sample_rate": str(raw_rate)} if raw_rate else {}
-    try:
-        with av.open(
-            pipe, "r", "s16le" if raw_rate else None, options, metadata_errors="replace"
-        ) as container:
-            if not container.streams.audio:
-                raise AudioError("The stream has no sound track.")
-            yield from _blocks(_frames(container), None, channel, "The stream")
-    except av.FFmpegError as error:
-        raise AudioError(
-            f"The stream is not audio, or is damaged ({error.strerror}). Send WAV, as "
-            "`ffmpeg -i SOURCE -f wav -` does, or give --rate for bare samples."
-        ) from None
-
-
-def _blocks(
+def as_blocks(
     frames: Iterable[AudioFrame], size: int | None, channel: int | None, name: str
 ) -> Iterator[Block]:
     # Joined files can change their rate or channels part way.
@@ -245,7 +217,7 @@ def _lead_in(container: InputContainer) -> Iterator[Block]:
             yield Block(np.zeros(min(BLOCK_SAMPLES, count - start), np.float32), stream.sample_rate)
 
 
-def _frames(container: InputContainer) -> Iterator[AudioFrame]:
+def decoded_frames(container: InputContainer) -> Iterator[AudioFrame]:
     for packet in container.demux(audio=0):
         try:
             yield from packet.decode()  # type: ignore[misc]
@@ -257,7 +229,7 @@ def _frames(container: InputContainer) -> Iterator[AudioFrame]:
 def _file_frames(container: InputContainer, path: Path) -> Iterator[AudioFrame]:
     last = None
     if not is_cut_off(path):
-        for last in _frames(container):
+        for last in decoded_frames(container):
             yield last
         if not (isinstance(last, AudioFrame) and ends_early(container, last)):
             return

@@ -1,10 +1,13 @@
 """Writing files so that a reader never sees half of one, and a user's work is never replaced."""
 
 import hashlib
+import os
 import secrets
 import shutil
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -19,7 +22,7 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(6)}.part")
+    draft = path.with_name(f"{_mark(path)}{secrets.token_hex(6)}.part")
     try:
         yield draft
         if path.is_file():
@@ -99,17 +102,24 @@ class OutputFolder:
     def tidy(self) -> None:
         """Sort the journal, so that it does not show how often a job was stopped."""
         if lines := self._read():
+            remove_drafts([self._journal])
             with writing(self._journal) as file:
                 file.writelines(f"{line}\n" for line in sorted(lines))
 
 
-def remove_drafts(folders: Iterable[Path], before: float) -> None:
-    """Those that a killed job left. One that is still being written has a later time."""
-    for folder in set(folders):
-        for draft in folder.glob(f".{'[0-9a-f]' * 12}.part"):
-            with suppress(FileNotFoundError):
-                if draft.is_file() and draft.stat().st_mtime < before:
-                    draft.unlink()
+def remove_drafts(paths: Iterable[Path]) -> None:
+    """The drafts of these files that a killed process left."""
+    marks = defaultdict(set)
+    for path in paths:
+        marks[path.parent].add(_mark(path))
+    for folder, own in marks.items():
+        for draft in folder.glob(".*.part"):
+            if draft.name[:9] in own and draft.is_file():
+                draft.unlink(missing_ok=True)
+
+
+def _mark(path: Path) -> str:
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}"
 
 
 def _checksum(path: Path) -> str:

@@ -52,7 +52,7 @@ def overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any
     for key, value in over.items():
         below = merged.get(key)
         tables = isinstance(value, Mapping) and isinstance(below, Mapping)
-        alike = tables and value.get("name", below.get("name")) == below.get("name")  # type: ignore[union-attr]
+        alike = tables and len({own["name"] for own in (value, below) if "name" in own}) < 2  # type: ignore[index, operator]
         merged[key] = overlaid(below, value) if alike else value  # type: ignore[arg-type]
     return merged
 

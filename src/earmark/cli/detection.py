@@ -53,6 +53,7 @@ def detect(
     from earmark.detection import batches
     from earmark.detection.resuming import Results
     from earmark.detection.runtime import OnnxRuntime
+    from earmark.files import remove_drafts
     from earmark.formats.score_table import ScoreFolder
     from earmark.formats.writing import choose_format
     from earmark.names import find_recordings
@@ -78,6 +79,7 @@ def detect(
 
     failed = 0
     with ExitStack() as stack:
+        stack.callback(remove_drafts, score_paths.values())
         send: Callable[..., None]
         if output and output != "-" and is_folder(output):
             identity = f"{choice.identity(detector)} {channel}"

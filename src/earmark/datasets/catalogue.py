@@ -95,7 +95,7 @@ DATA_SETS = {
         "RealDESED",
         "Each recording is CC0 or CC BY, as metadata.csv says. The annotations are CC BY 4.0.",
         (Record(20056072, "*.zip", "{stem}"),),
-        {f"{split}/**/metadata.csv": split for split in ("train", "validation", "test")},
+        {f"{split}/**/annotations.csv": split for split in ("train", "validation", "test")},
     ),
 }
 ALIASES = {

@@ -18,7 +18,7 @@ class Results:
         self, folder: Path, tasks: Mapping[str, Task], form: Format, identity: str
     ) -> None:
         self._events, self._tasks = EventFolder(folder, tasks, form), tasks
-        self._identity, self._began = identity, time.time()
+        self._identity = identity
         # Before any is read, so that a recording that grows meanwhile is done again next time.
         self._audio = {name: _state(task.audio) for name, task in tasks.items()}
 
@@ -30,9 +30,7 @@ class Results:
 
     def tidy(self) -> None:
         folder = self._events.folder
-        paths = [folder.folder / name for name in self._events.names.values()]
-        paths += [task.scores for task in self._tasks.values() if task.scores]
-        remove_drafts([folder.folder, *(path.parent for path in paths)], self._began)
+        remove_drafts(folder.folder / name for name in self._events.names.values())
         folder.tidy()
 
     def _key(self, name: str) -> str:

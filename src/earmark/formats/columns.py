@@ -101,6 +101,12 @@ def recording_column(header: Sequence[str]) -> int | None:
     return min(roles)[1] if roles else None
 
 
+def describes_recordings(header: Sequence[str]) -> bool:
+    """Whether it names recordings, and neither times nor labels, as a table of metadata does."""
+    roles = {role[0] for role in map(_role, header) if role}
+    return "recording" in roles and not roles & {"onset", "offset", "label", "labels"}
+
+
 def first_score_column(header: Sequence[str]) -> int | None:
     """Where the labels begin, if this is the header of a score table."""
     first = 3 if re.fullmatch(r"|index|unnamed: 0", folded(header[0])) else 2

@@ -26,12 +26,7 @@ def read_durations(path: Path) -> dict[str, float]:
 
 def read_metadata(path: Path, column: str, required: bool = True) -> dict[str, list[str]]:
     """One column's values by recording. A cell may list several, with semicolons between."""
-
-    def width(row: Row) -> int:
-        return sum(map(bool, row[1])) * (columns.recording_column(row[1]) is not None)
-
-    rows, _ = split_rows(read_text(path), lambda rows: max(map(width, rows), default=0))
-    at = max(range(len(rows[:SAMPLE_ROWS])), key=lambda i: width(rows[i]), default=None)
+    rows, at = _with_header(path)
     named = None if at is None else columns.recording_column(rows[at][1])
     if at is None or named is None:
         raise EarmarkError(f"{path} needs a header row with a filename column.")
@@ -48,3 +43,19 @@ def read_metadata(path: Path, column: str, required: bool = True) -> dict[str, l
             if value.strip():
                 own[spelt.setdefault(folded(value), value.strip())] = None
     return {name: list(own) for name, own in values.items()}
+
+
+def is_metadata(path: Path) -> bool:
+    rows, at = _with_header(path)
+    return at is not None and columns.describes_recordings(rows[at][1])
+
+
+def _with_header(path: Path) -> tuple[list[Row], int | None]:
+    """The rows, and the widest of the first ones that has a filename column."""
+
+    def width(row: Row) -> int:
+        return sum(map(bool, row[1])) * (columns.recording_column(row[1]) is not None)
+
+    rows, _ = split_rows(read_text(path), lambda rows: max(map(width, rows), default=0))
+    at = max(range(len(rows[:SAMPLE_ROWS])), key=lambda i: width(rows[i]), default=None)
+    return rows, at

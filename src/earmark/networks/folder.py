@@ -20,6 +20,7 @@ from earmark.detection.manifest import GRAPH, MANIFEST, WEIGHTS, Manifest
 from earmark.errors import EarmarkError
 from earmark.networks.frontend import LogMel
 from earmark.networks.network import Network, NetworkSettings
+from earmark.networks.recurrence import TRANSLATIONS
 
 
 def network_settings(manifest: Manifest) -> NetworkSettings:
@@ -94,6 +95,7 @@ def _export(network: Network, window: int) -> onnx.ModelProto:
             dynamic_shapes=(dynamic,),
             input_names=["samples"],
             output_names=["logits", "embeddings"],
+            custom_translation_table=TRANSLATIONS,
             optimize=False,  # It would fold the weights into new ones. The runtime does that.
             verbose=False,
         )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+_LONG_WINDOW = 400  # Of the even samples. From here on, an FFT is quicker in training.
 _TAPERS = {
     "hann": lambda n: np.hanning(n + 1)[:-1],
     "hamming": lambda n: np.hamming(n + 1)[:-1],
@@ -101,15 +102,23 @@ class LogMel(nn.Module):
             x = pad(x, [(settings.window - settings.hop) // 2] * 2, mode="replicate")
         elif settings.framing == "centred":
             x = pad(x, [settings.window // 2] * 2, mode="reflect")
-        halves = [
-            nn.functional.conv1d(own, self.fourier[i], stride=settings.hop // 2)
-            for i, own in enumerate((x[..., :-1:2], x[..., 1::2]))
-        ]
+        halves = [self._transform(x[..., :-1:2], 0), self._transform(x[..., 1::2], 1)]
         if settings.framing == "kaldi":
             mean = nn.functional.avg_pool1d(samples, settings.window, settings.hop)
             offset = mean * (1 - settings.preemphasis)
             return [half - offset * self.fourier[i].sum(dim=2) for i, half in enumerate(halves)]
         return halves
+
+    def _transform(self, x: Tensor, parity: int) -> Tensor:
+        fourier, hop = self.fourier[parity], self.settings.hop // 2
+        if torch.compiler.is_compiling() or not self.training or fourier.shape[2] < _LONG_WINDOW:
+            return nn.functional.conv1d(x, fourier, stride=hop)
+        # The same by an FFT. The matrix's first row is the taper, and its odd half is turned.
+        bins = len(fourier) // 2
+        frames = x[:, 0].unfold(1, fourier.shape[2], hop) * fourier[0, 0]
+        turn = torch.exp(-0.5j * torch.pi * parity * torch.linspace(0, 1, bins, device=x.device))
+        spectrum = (torch.fft.rfft(frames, 2 * bins - 2) * turn).transpose(1, 2)
+        return torch.cat([spectrum.real, spectrum.imag], dim=1)
 
     def _strength(self, parts: Tensor) -> Tensor:
         real, imaginary = (parts * parts).chunk(2, dim=1)

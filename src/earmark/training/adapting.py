@@ -15,6 +15,7 @@ from earmark.audio import stated_duration
 from earmark.networks.network import NetworkSettings
 from earmark.training.listening import highest_pitch, shortest_length
 from earmark.training.listings import Listing
+from earmark.training.plain_decoder import plain_decoder
 from earmark.training.recipe import Recipe
 
 FRAMES_AN_EVENT = 8
@@ -36,8 +37,6 @@ def adapted(
     loop |= {"gain_db": 8.0, "tone_db": 4.0, "mixup_share": 0.2, "positive_weight": 2.0}
     if weak:
         loop["pooling"] = "linear"
-    if any(listing.events is None and not listing.scores for listing in listings):
-        loop |= {"consistency_weight": 2.0, "teacher_decay": 0.99}
     if network.variable_length:
         crop = CROP_FRAMES * frame
         if weak:  # A weak label holds somewhere in the recording, so a crop should take it all.
@@ -60,6 +59,7 @@ def adapted(
         "network": asdict(network),
         "crop": crop,
         "loop": loop,
+        "validation": {"plain": plain_decoder(listings, frame).model_dump()},
         "offline": offline,
         "live": live,
     }

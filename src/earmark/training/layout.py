@@ -9,6 +9,7 @@ from earmark.errors import EarmarkError, some
 from earmark.events import Events
 from earmark.formats.reading import LABEL_SUFFIXES, implied_name, is_not_labels, read_table
 from earmark.formats.score_table import is_score_file
+from earmark.formats.side_tables import is_metadata
 from earmark.names import files_under, find_recordings, folded
 from earmark.synthesis.folder import RECORD
 from earmark.training.listings import Listing, labelled_listing, paired, read_listing
@@ -71,6 +72,8 @@ def _label_tables(
         try:
             implied, table = read_table(name, path, settings.label_column)
         except EarmarkError as error:
+            if not is_named and path.suffix.lower() in (".tsv", ".csv") and is_metadata(path):
+                continue
             if is_named or path.suffix.lower() in (".tsv", ".csv") or _LABELS.search(name):
                 raise
             log.warning("Not used as labels: %s", error)

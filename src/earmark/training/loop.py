@@ -1,5 +1,6 @@
 """The training loop, on Lightning Fabric. It needs no audio decoder."""
 
+import copy
 import itertools
 import logging
 import math
@@ -7,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,18 +78,18 @@ def fit(job: Job) -> int:
     """Train the learner's network in place, from any checkpoint on. Gives the steps."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")  # Advice for Lightning's own users.
-        make_fabric(job.learner.settings).launch(_train, job)  # type: ignore[arg-type]
+        make_fabric(job.learner.settings).launch(partial(_train, job))
     end = Checkpoint.load(job.folder / CHECKPOINT)
     job.learner.load_state_dict(end.part("best.") or end.part("learner."), strict=False)
     job.learner.network.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     return end.position.step
 
 
-def _train(fabric: Fabric, job: Job) -> None:
+def _train(job: Job, fabric: Fabric) -> None:
     use_exact_convolutions()
     learner, settings, leads = job.learner, job.learner.settings, fabric.is_global_zero
     if fabric.world_size > 1:  # Spawned processes share the tensors that they were sent.
-        learner._apply(torch.clone)
+        learner = copy.deepcopy(learner)
     learner.to(fabric.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     state = fabric.broadcast(Checkpoint.load(job.folder / CHECKPOINT) if leads else Checkpoint())
     plain_optimizer = make_optimizer(learner.network, settings)

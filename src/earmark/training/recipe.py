@@ -84,6 +84,8 @@ class ValidationSettings(Settings):
     # Tune the live decoder through the live windows, on so many scenes or pieces. That is slow, so
     # by default it is tuned on the offline scores.
     live_count: int = Field(0, ge=0)
+    # A tuned decoder takes its gaps and least lengths from this one, and must clearly beat it.
+    plain: Decoder | None = None
     every_epochs: float = Field(1.0, gt=0)  # For sources that `select`.
     patience: int | None = Field(None, ge=1)  # Stop after so many checks without a gain...
     patient_epochs: float = 0.0  # ...counted from this epoch.

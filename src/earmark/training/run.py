@@ -109,6 +109,8 @@ def _completed(
     elif start:
         under = {"network": asdict(network_settings(like))}
         under |= like.model_dump(include={"offline", "live"})
+    if any(listing.events is None and not listing.scores for listing in listings):
+        under = overlaid({"loop": {"consistency_weight": 2.0, "teacher_decay": 0.99}}, under)
     if not (given.loop.steps or given.loop.epochs):
         under["minutes"] = USUAL_MINUTES
     recipe = Recipe.parse(overlaid(under, settings) | {"start_from": name}, "The recipe")
@@ -184,4 +186,9 @@ def _without_paths(recipe: Recipe) -> Any:
             return list(map(clean, value))
         return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
-    return clean(recipe.model_dump(mode="json", exclude={"network", "offline", "live"}))
+    return clean(
+        recipe.model_dump(
+            mode="json",
+            exclude={"network": True, "offline": True, "live": True, "validation": {"plain"}},
+        )
+    )

@@ -24,6 +24,7 @@ from earmark.training.recipe import Recipe
 from earmark.training.targets import Framing
 
 RESAMPLES = 500
+LUCK = 0.15  # The gain in F1 that is needed with one event a class. It falls with their root.
 
 log = logging.getLogger("earmark")
 
@@ -72,7 +73,7 @@ def tuned(heard: Heard, recipe: Recipe, grid: str) -> tuple[Decoder, dict[str, A
     if recipe.decoder:
         return recipe.decoder, {}
     if not heard.has_times:  # Clip labels cannot tell how long a filter should be.
-        return Decoder(default=Rule(method="hysteresis", length=0.2, release=0.6)), {}
+        return settings.plain or Decoder(default=Rule(method="hysteresis", length=0.2)), {}
     tuning = tune(
         heard.truth,
         heard.scores,
@@ -81,7 +82,26 @@ def tuned(heard: Heard, recipe: Recipe, grid: str) -> tuple[Decoder, dict[str, A
         sharing=settings.sharing,
         **heard.grouping,
     )
-    return tuning.decoder, {"metric": tuning.metric, "sharing": tuning.sharing, **tuning.figures}
+    decoder, found = (
+        tuning.decoder,
+        {"metric": tuning.metric, "sharing": tuning.sharing, **tuning.figures},
+    )
+    if not settings.plain:
+        return decoder, found
+    rules = zip(decoder.labels.items(), settings.plain.rules(list(decoder.labels)), strict=True)
+    tidied = {k: own.changed(max_gap=p.max_gap, min_length=p.min_length) for (k, own), p in rules}
+    decoder = settings.plain.changed(labels=settings.plain.labels | tidied)
+
+    def worth(candidate: Decoder) -> float:
+        events = candidate.decode(heard.scores)
+        result = evaluate(heard.truth, events, metrics="event_f1_macro,intersection_f1_macro")
+        return float(np.mean([np.nan_to_num(metric.value) for metric in result.values()]))
+
+    # On few events, tuning finds gains that are luck.
+    luck = LUCK / np.sqrt(len(heard.truth) / len(heard.truth.labels))
+    return (
+        (decoder, found) if worth(decoder) > worth(settings.plain) + luck else (settings.plain, {})
+    )
 
 
 def figures(heard: Heard, decoder: Decoder) -> dict[str, dict[str, Any]]:

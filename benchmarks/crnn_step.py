@@ -1,0 +1,46 @@
+"""One mean-teacher step of the DCASE 2024 CRNN on 60 clips, with cached embeddings.
+
+The baseline is the reference code's stated 19.5 s and 6.4 GB on two cores.
+
+python benchmarks/crnn_step.py
+"""
+
+import resource
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from common import timed
+
+from earmark.networks.network import Network
+from earmark.recipes.loading import load_recipe
+from earmark.training.batches import Example, Feed, make_batch
+from earmark.training.embeddings import EmbeddingCache
+from earmark.training.learner import Learner
+from earmark.training.loop import Job, fit
+from earmark.training.recipe import Recipe
+
+STEPS = 3
+
+
+class Noise:
+    def example(self, rng):
+        targets = (rng.random((156, 27)) < 0.1).astype("f")
+        known = np.ones_like(targets)
+        return Example(rng.standard_normal(160000, "f"), targets, known, targets[0], known[0], "a")
+
+
+settings = load_recipe("dcase2024", changes={"network.frozen.architecture.layers": 1})
+del settings["test"]
+recipe = Recipe.parse(settings, "dcase2024")
+loop = replace(recipe.loop, steps=STEPS, device="cpu")
+feeds = [Feed(Noise(), 1, np.ones(27, bool), 0, True)]
+with tempfile.TemporaryDirectory() as temporary:
+    cache = EmbeddingCache(Path(temporary), 1e9)
+    learner = Learner(Network(recipe.network, 27), recipe.labels, loop, cache)
+    learner(make_batch(feeds, 1, [0]), 0)  # Fills the cache.
+    seconds = timed(lambda: fit(Job(learner, feeds, Path(temporary))), 1) / STEPS
+gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+print(f"{seconds:.1f} s a step, {19.5 / seconds:.1f}x as fast")
+print(f"{gigabytes:.2f} GB at the peak, {gigabytes / 6.4:.2f} of the memory")
