@@ -7,6 +7,7 @@ python benchmarks/crnn_step.py
 
 import resource
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,11 +22,14 @@ from earmark.training.learner import Learner
 from earmark.training.loop import Job, fit
 from earmark.training.recipe import Recipe
 
-STEPS = 3
+STEPS = 4
 
 
 class Noise:
+    times = []
+
     def example(self, rng):
+        self.times.append(time.perf_counter())
         targets = (rng.random((156, 27)) < 0.1).astype("f")
         known = np.ones_like(targets)
         return Example(rng.standard_normal(160000, "f"), targets, known, targets[0], known[0], "a")
@@ -40,7 +44,12 @@ with tempfile.TemporaryDirectory() as temporary:
     cache = EmbeddingCache(Path(temporary), 1e9)
     learner = Learner(Network(recipe.network, 27), recipe.labels, loop, cache)
     learner(make_batch(feeds, 1, [0]), 0)  # Fills the cache.
-    seconds = timed(lambda: fit(Job(learner, feeds, Path(temporary))), 1) / STEPS
+    fit(Job(learner, feeds, Path(temporary)))
+seconds = np.median(np.diff(Noise.times[1::60]))
+square = learner.class_weights.new_ones(2000, 2000)
+print(
+    f"{16 / timed(lambda: square @ square):.0f} GFLOP/s in a matrix product; the baseline had 156"
+)
 gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 print(f"{seconds:.1f} s a step, {19.5 / seconds:.1f}x as fast")
 print(f"{gigabytes:.2f} GB at the peak, {gigabytes / 6.4:.2f} of the memory")

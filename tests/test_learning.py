@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import RATE, bursts
 
-from earmark.networks import crnn
+from earmark.networks import gating
 from earmark.networks.convnet import ConvNetSettings
 from earmark.networks.frontend import LogMel, MelSettings
 from earmark.networks.masks import kept, random_spans
@@ -143,17 +143,29 @@ def test_warping_stretches_one_run_of_bands_and_masks_are_single_runs():
     assert (
         set(spans.sum(1).tolist()) == set(range(16)) and spans.diff(dim=1).abs().sum(1).max() == 2
     )
-    assert kept(torch.ones(9, 9, 40, 40), 0.2).mean() == pytest.approx(0.8, abs=0.01)
+    assert kept((400, 400), 0.2, spans.device).float().mean() == pytest.approx(0.8, abs=0.01)
 
 
-def test_the_crnn_in_small_parts_has_the_same_gradient(monkeypatch):
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_the_gate_in_parts_equals_autograd(monkeypatch, dropout):
+    monkeypatch.setattr(gating, "PART_VALUES", 100)
     found = []
-    for values in (1 << 30, 100):
-        monkeypatch.setattr(crnn, "_PART_VALUES", values)
+    for by_hand in (True, False):
         torch.manual_seed(0)
-        network = crnn.CrnnSettings(channels=(4, 4), units=4, dropout=0).build(16).train()
-        network(torch.randn(5, 20, 16)).square().sum().backward()
-        found.append([*(w.grad for w in network.parameters()), network.blocks[1].norm.running_var])
+        norm, gate = torch.nn.BatchNorm2d(4, momentum=0.9), torch.nn.Conv2d(4, 4, 1)
+        torch.nn.init.normal_(norm.weight)
+        x = (2 + torch.randn(3, 4, 11, 7)).requires_grad_()
+        if by_hand:
+            y = gating.gated_in_parts(x, norm, gate, dropout, (2, 2))
+        else:
+            mask = torch.cat([kept((n, 6, 4), dropout, x.device) for n in (4, 4, 2) * 3])
+            mask = mask.view(3, 10, 6, 4).permute(0, 3, 1, 2)
+            z = norm(x)[..., :10, :6]
+            y = torch.nn.functional.avg_pool2d(gate(z) * z.sigmoid() * mask / (1 - dropout), 2)
+        y.square().sum().backward()
+        found.append(
+            [y, norm.running_var, *(w.grad for w in (x, *norm.parameters(), *gate.parameters()))]
+        )
     assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(*found, strict=True))
 
 

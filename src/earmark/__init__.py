@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # ONNX Runtime's official builds report usage to Microsoft unless told otherwise before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# PyTorch then asks for large pages, which spares training most of its page faults.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __version__ = "0.1.0"
 __all__ = [

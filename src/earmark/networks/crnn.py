@@ -1,19 +1,17 @@
 """The DCASE 2024 Task 4 baseline: gated convolutions, a frozen backbone's embeddings, a BiGRU."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from earmark.networks.masks import kept, random_spans
+from earmark.networks.gating import gated_in_parts
+from earmark.networks.masks import random_spans
 from earmark.networks.recurrence import recur
 from earmark.networks.transformer import pooled
 
 _SUMMARY_UNITS = 512
-_PART_VALUES = 200_000  # Of the mel frames.
 
 
 @dataclass(frozen=True)
@@ -49,39 +47,15 @@ class _GatedBlock(nn.Module):
         self.conv = nn.Conv2d(before, after, 3, padding=1)
         self.norm = nn.BatchNorm2d(after, eps=0.001, momentum=settings.momentum)
         self.gate = nn.Conv2d(after, after, 1)
-        self.pool, self.dropout, self.momentum = pool, settings.dropout, settings.momentum
+        self.pool, self.dropout = pool, settings.dropout
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._gated(self.norm(self.conv(x)))
-
-    def in_parts(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        """The same in training, for a batch that is held as several parts.
-
-        On a CPU the time goes into memory traffic. A few clips stay in the processor's cache, and
-        computing the gate again for the gradient is quicker than storing five large tensors.
-        """
-        parts, norm = [self.conv(part) for part in parts], self.norm
-        count = sum(part.numel() for part in parts) / norm.num_features
-        rows = [part.permute(0, 2, 3, 1).flatten(0, 2).float() for part in parts]
-        mean = torch.stack([own.sum(dim=0) for own in rows]).sum(dim=0) / count
-        square = torch.stack([(own * own).sum(dim=0) for own in rows]).sum(dim=0) / count
-        variance = (square - mean * mean).clamp(min=0)
-        with torch.no_grad():
-            norm.get_buffer("running_mean").lerp_(mean, self.momentum)
-            norm.get_buffer("running_var").lerp_(variance * count / (count - 1), self.momentum)
-        scale = norm.weight * (variance + norm.eps).rsqrt()
-        shift = norm.bias - mean * scale
-
-        def rest(part: Tensor) -> Tensor:
-            return self._gated(torch.addcmul(shift[:, None, None], part, scale[:, None, None]))
-
-        return [checkpoint(rest, part, use_reentrant=False) for part in parts]
-
-    def _gated(self, x: Tensor) -> Tensor:
-        x = self.gate(x) * x.sigmoid()
-        if not (self.training and self.dropout):
-            return nn.functional.avg_pool2d(x, self.pool)
-        return nn.functional.avg_pool2d(x * kept(x, self.dropout), self.pool) / (1 - self.dropout)
+        x = self.conv(x)
+        if self.training and x.is_cpu and x.dtype == torch.float32:
+            return gated_in_parts(x, self.norm, self.gate, self.dropout, self.pool)
+        x = self.norm(x)
+        x = nn.functional.dropout(self.gate(x) * x.sigmoid(), self.dropout, self.training)
+        return nn.functional.avg_pool2d(x, self.pool)
 
 
 class Crnn(nn.Module):
@@ -108,20 +82,11 @@ class Crnn(nn.Module):
         self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, mel: Tensor, frozen: Tensor | None = None) -> Tensor:
-        x = self._convolved(mel[:, None]).transpose(1, 2).flatten(2)
+        x = self.blocks(mel[:, None]).transpose(1, 2).flatten(2)
         if frozen is not None:
             both = [self._masked(x), self._masked(self._aligned(frozen, x.shape[1]))]
             x = self.fuse(self.dropout(torch.cat(both, dim=2)))
         return self.dropout(recur(self.gru, x))
-
-    def _convolved(self, x: Tensor) -> Tensor:
-        if not self.training or x.device.type != "cpu" or x.numel() <= _PART_VALUES:
-            return self.blocks(x)
-        parts = list(x.split(max(1, _PART_VALUES // x[0].numel())))
-        for block in self.blocks:
-            assert isinstance(block, _GatedBlock)
-            parts = block.in_parts(parts) if block.training else list(map(block, parts))
-        return torch.cat(parts)
 
     def shortened(self, frozen: Tensor, frames: int) -> Tensor:
         """The least of the frozen embeddings that gives the same result."""

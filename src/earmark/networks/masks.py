@@ -1,5 +1,8 @@
 """Random masks for training."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,10 +15,8 @@ def random_spans(count: int, size: int, most: int, device: torch.device) -> Tens
     return (first <= place) & (place < first + width)
 
 
-def kept(images: Tensor, dropout: float) -> Tensor:
-    """A dropout mask, channels last. A draw serves four values, as draws are slow on a CPU."""
-    count, channels, height, width = images.shape
-    draws = torch.empty(images.numel() // 4 + 1, dtype=torch.int64, device=images.device)
-    values = draws.random_(-(2**63), None).view(torch.int16)[: images.numel()]
-    mask = (values >= round(dropout * 2**16) - 2**15).to(images.dtype)
-    return mask.view(count, height, width, channels).permute(0, 3, 1, 2)
+def kept(shape: Sequence[int], dropout: float, device: torch.device) -> Tensor:
+    """A dropout mask of bytes. A draw serves four values, as draws are slow on a CPU."""
+    draws = torch.empty(math.prod(shape) // 4 + 1, dtype=torch.int64, device=device)
+    values = draws.random_(-(2**63), None).view(torch.int16)[: math.prod(shape)]
+    return (values >= round(dropout * 2**16) - 2**15).view(torch.uint8).view(*shape)
