@@ -25,12 +25,15 @@ print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).
 """
 
 
-def run(*command, repeats=1):
+def run(*command, repeats=1, stdin=None):
     """A command's median seconds, and its peak megabytes."""
     results = []
     for _ in range(repeats):
         done = subprocess.run(
-            [sys.executable, "-c", _MEASURE, *map(str, command)], capture_output=True, text=True
+            [sys.executable, "-c", _MEASURE, *map(str, command)],
+            capture_output=True,
+            text=True,
+            stdin=stdin,
         )
         if done.returncode:
             sys.exit(done.stderr)

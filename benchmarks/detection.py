@@ -26,16 +26,19 @@ with tempfile.TemporaryDirectory() as temporary:
     report("command, 10 s", 10, *run(*detect, short, repeats=5))
     report("command, 1 h", 3600, *run(*detect, hour, repeats=3))
     report("command, 1 h, --scores", 3600, *run(*detect, hour, "--scores", folder / "scores"))
-    report("command, 10 h", 36000, *run(*detect, write_wav(folder / "long.wav", 36000)))
+    report("command, 5 h", 18000, *run(*detect, write_wav(folder / "long.wav", 18000)))
     (folder / "long.wav").unlink()
     report(
         "command, 1 h, 48 kHz stereo",
         3600,
         *run(*detect, write_wav(folder / "wide.wav", 3600, 48000, 2)),
     )
-    for index in range(360):
-        write_wav(folder / f"clips/{index}.wav", 10)
-    report("command, 360 clips of 10 s", 3600, *run(*detect, folder / "clips"))
+    (folder / "clips").mkdir()
+    for index in range(5000):
+        (folder / f"clips/{index}.wav").hardlink_to(short)
+    batch = [*detect, folder / "clips", "-o", folder / "events"]
+    report("command, 5,000 clips of 10 s", 50000, *run(*batch))
+    report("  again, with nothing to do", 50000, *run(*batch))
     model = earmark.load_model()
     report("call, 10 s, model loaded", 10, timed(partial(model.detect, short)))
     report("call, 1 h, model loaded", 3600, timed(partial(model.detect, hour), 1))

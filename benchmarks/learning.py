@@ -48,18 +48,21 @@ def scores(name, sources, **settings):
     return {path.name: model.score(path) for path in (home / "test/audio").iterdir()}
 
 
-def compare(title, metric, systems, **options):
-    def shown(result):
-        own = result[metric]
-        return f"{own.value:.3f} ({own.low:.3f} to {own.high:.3f})"
-
-    found = earmark.compare(test, systems, metrics=metric, **options)
-    cells = [f"{name} {shown(result)}" for name, result in found.systems.items()]
-    print(title, metric, *cells, f"difference {shown(*found.differences.values())}", sep=" | ")
+def compare(title, systems, **options):
+    """`mpauc` is on segments of 0.2 s here."""
+    found = earmark.compare(test, systems, metrics="mpauc,psds1_macro", segment=0.2, **options)
+    for name, result in {
+        **found.systems,
+        "difference": next(iter(found.differences.values())),
+    }.items():
+        cells = [
+            f"{k} {own.value:.3f} ({own.low:.3f} to {own.high:.3f})" for k, own in result.items()
+        ]
+        print(title, name, *cells, sep=" | ", flush=True)
 
 
 def annotated(events):
-    """Three of nine annotators a scene. Six miss, shift and mistake events, and three are careful."""
+    """Three of nine annotators a scene. Three are careful, and six miss, shift and mistake."""
     rng, rows, who = np.random.default_rng(0), [], []
     for _, own in events.by_recording():
         for person in rng.choice(9, 3, replace=False):
@@ -77,29 +80,29 @@ def annotated(events):
 with tempfile.TemporaryDirectory() as temporary:
     home = Path(temporary)
     few, many = scenes("few", "train", 40, 1), scenes("many", "train", 400, 2)
-    test = scenes("test", "test", 400, 3)
+    test = scenes("test", "validation", 400, 3)
 
     none = np.full(len(many), np.nan)
     tags = source("many", Events(many.recording, none, none, many.label), "tags")
-    weak = scores("weak", {"a": tags}, **{"loop.pooling": "linear"})
+    weak = scores("weak", {"a": tags}, **{"loop.pooling": "power"})
     whole = {n: earmark.Scores(s.values.max(0)[None], s.labels, hop=5) for n, s in weak.items()}
-    compare("Weak labels", "psds1_macro", {"its clip scores": whole, "its frames": weak})
+    compare("Weak labels", {"its clip scores": whole, "its frames": weak})
 
     strong, no_dogs = source("few", few, "few"), many.select(many.label != "dog")
     masked, unmasked = (
         scores(name, {"a": strong, "b": source("many", no_dogs, name, share=3, annotates=known)})
         for name, known in (("masked", None), ("unmasked", LABELS))
     )
-    compare("Dogs", "segment_f1", {"unmasked": unmasked, "masked": masked}, labels="dog")
+    compare("Dogs", {"unmasked": unmasked, "masked": masked}, labels="dog")
 
     teacher = {"loop.consistency_weight": 2, "loop.teacher_decay": 0.99, "loop.batch": 16}
     alone = scores("alone", {"a": strong})
     taught = scores("taught", {"a": strong, "b": {"audio": "many/audio"}}, **teacher)
-    compare("Unlabelled audio", "psds1_macro", {"without": alone, "with": taught})
+    compare("Unlabelled audio", {"without": alone, "with": taught})
 
-    opinions = annotated(many)
+    opinions = annotated(scenes("some", "train", 100, 4))
     combined = {
-        strategy: scores(strategy, {"a": source("many", opinions, strategy, combine=strategy)})
+        strategy: scores(strategy, {"a": source("some", opinions, strategy, combine=strategy)})
         for strategy in ("random-fixed", "weighted-soft")
     }
-    compare("Annotators", "psds1_macro", combined)
+    compare("Annotators", combined)

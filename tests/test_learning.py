@@ -57,7 +57,7 @@ def learner(tmp_path, **settings):
     return Learner(network, LABELS, LoopSettings(**settings), EmbeddingCache(tmp_path, 1e9)).train()
 
 
-@pytest.mark.parametrize("pooling", ["attention", "peak", "linear"])
+@pytest.mark.parametrize("pooling", ["attention", "peak", "power"])
 @pytest.mark.parametrize("kind", ["strong", "weak", "unlabelled"])
 def test_a_masked_class_gets_no_gradient(tmp_path, kind, pooling):
     own = learner(tmp_path, pooling=pooling, consistency_weight=2, mixup_share=1, gain_db=6)
@@ -99,7 +99,7 @@ def test_losses_and_pooling_equal_their_formulas():
     each = -(3 * targets * p.log() + (1 - targets) * (1 - p).log())
     assert torch.allclose(losses.frame_loss(logits, targets, known, 3), (each * known)[1:].mean())
     assert torch.allclose(
-        losses.pooled_logits(logits, "linear").sigmoid(), (p * p).sum(1) / p.sum(1)
+        losses.pooled_logits(logits, "power", 1).sigmoid(), (p * p).sum(1) / p.sum(1)
     )
 
 

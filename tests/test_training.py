@@ -99,7 +99,7 @@ def test_weak_labels_alone_find_the_times_and_minutes_end_the_run(cli, data):
         table.append((f"{index}.wav", ",".join(label for *_, label in events)))
     write("weak/tags.tsv", lines(table))
     model = earmark.train(
-        "weak", "a", recipe="tiny.toml", steps=250, settings={"loop.pooling": "linear"}
+        "weak", "a", recipe="tiny.toml", steps=250, settings={"loop.pooling": "power"}
     )
     new = {f"{seed}": tones(seed, PITCH) for seed in range(100, 112)}
     truth = earmark.Events.from_rows([(n, *e) for n, (_, own) in new.items() for e in own])
@@ -189,7 +189,8 @@ def test_mistakes_stop_training_before_it_starts(cli, data, arguments, message):
 def test_the_builtin_model_was_made_by_its_recipe(builtin):
     stored = builtin.manifest.provenance["recipe"]
     recipe = Recipe.parse(load_recipe("builtin", ["others", "further"]), "builtin")
+    stored = Recipe.parse(stored, "model.json")
     for key in ("data", "scenes", "loop", "validation"):
-        assert recipe.model_dump(mode="json", exclude={"validation": {"plain"}})[key] == stored[key]
+        assert getattr(recipe, key) == getattr(stored, key)
     assert recipe.network == load_network(BUILTIN).settings
     assert (recipe.offline, recipe.live) == (builtin.manifest.offline, builtin.manifest.live)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from earmark.metrics.resampling import class_mean, ratio
+from earmark.metrics.figures import f1_of
+from earmark.metrics.resampling import class_mean
 from earmark.metrics.tally import Sweep
 
 OWN_SHARES = (0.0, 0.5, 1.0)
@@ -19,10 +20,6 @@ def within_rate(sweeps: Sequence[Sweep], weights: np.ndarray, allowed: float) ->
     return np.array(found)
 
 
-def _f1(hits: np.ndarray, false_alarms: np.ndarray, present: np.ndarray) -> np.ndarray:
-    return ratio(2 * hits, (present + hits + false_alarms) * (present > 0))
-
-
 def best_for_f1(
     sweeps: Sequence[Sweep], weights: np.ndarray, positives: np.ndarray
 ) -> tuple[np.ndarray, float]:
@@ -32,12 +29,12 @@ def best_for_f1(
     for column, sweep in enumerate(sweeps):
         thresholds, hits, false_alarms = sweep.curve(weights)
         if hits.any():
-            own[column] = thresholds[_f1(hits, false_alarms, present[column]).argmax()]
+            own[column] = thresholds[f1_of(hits, false_alarms, present[column]).argmax()]
             useful.append(thresholds[1:][np.diff(hits) > 0])
     if not useful:
         return np.full(len(sweeps), 0.5), 0.5
     tried = np.quantile(np.concatenate(useful), np.linspace(1, 0, 400), method="nearest")
-    f1 = [_f1(*s.counts_at(weights, tried), n) for s, n in zip(sweeps, present, strict=True)]
+    f1 = [f1_of(*s.counts_at(weights, tried), n) for s, n in zip(sweeps, present, strict=True)]
     shared = float(tried[class_mean(np.transpose(f1)).argmax()])
     return np.where(np.isnan(own), shared, own), shared
 
@@ -61,4 +58,4 @@ def best_own_share(
         tried = np.array([blend(own, shared, share) for share in OWN_SHARES])
         for column, sweep in enumerate(sweeps):
             counts[:, :, column] += sweep.counts_at(weights * (1 - fitted), tried[:, column])
-    return OWN_SHARES[class_mean(_f1(counts[0], counts[1], weights @ positives)).argmax()]
+    return OWN_SHARES[class_mean(f1_of(counts[0], counts[1], weights @ positives)).argmax()]

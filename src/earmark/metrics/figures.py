@@ -24,10 +24,14 @@ class Figures:
     curves: dict[int | None, Curve] = field(default_factory=dict)  # By class; None is overall.
 
 
+def f1_of(hits: np.ndarray, false_alarms: np.ndarray, present: np.ndarray) -> np.ndarray:
+    return ratio(2 * hits, (present + hits + false_alarms) * (present > 0))
+
+
 def _rates(hits: np.ndarray, false_alarms: np.ndarray, misses: np.ndarray) -> dict[str, np.ndarray]:
     present = hits + misses
     return {
-        "f1": ratio(2 * hits, (present + hits + false_alarms) * (present > 0)),
+        "f1": f1_of(hits, false_alarms, present),
         "er": ratio(misses + false_alarms, present),
         "precision": hits / np.maximum(hits + false_alarms, 1),
         "recall": ratio(hits, present),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from earmark.networks.gating import gated_in_parts
-from earmark.networks.masks import random_spans
+from earmark.networks.masks import kept, random_spans
 from earmark.networks.recurrence import recur
 from earmark.networks.transformer import pooled
 
@@ -85,12 +85,16 @@ class Crnn(nn.Module):
         x = self.blocks(mel[:, None]).transpose(1, 2).flatten(2)
         if frozen is not None:
             both = [self._masked(x), self._masked(self._aligned(frozen, x.shape[1]))]
-            x = self.fuse(self.dropout(torch.cat(both, dim=2)))
+            x = self.fuse(self._dropped(torch.cat(both, dim=2)))
         return self.dropout(recur(self.gru, x))
 
     def shortened(self, frozen: Tensor, frames: int) -> Tensor:
         """The least of the frozen embeddings that gives the same result."""
         return frozen if self.fusion == "frame" else self._aligned(frozen, frames)
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        share = self.dropout.p
+        return x * kept(x.shape, share, x.device) / (1 - share) if self.training else x
 
     def _masked(self, x: Tensor) -> Tensor:
         if not (self.training and self.masked_frames):

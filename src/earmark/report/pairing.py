@@ -6,13 +6,14 @@ from pathlib import Path
 
 from earmark.errors import EarmarkError, some
 from earmark.events import Events
-from earmark.names import pair_names
+from earmark.names import has_audio_suffix, pair_names
 
 
 def by_audio_names(events: Events, files: Mapping[str, Path], what: str) -> Events:
     """Only the recordings that have audio, named as `files` names them."""
     pairs = pair_names(events.durations, files)
-    if not pairs and len(files) == len(events.durations) == 1:  # As with an Audacity file.
+    alone = len(files) == len(events.durations) == 1
+    if alone and not pairs and not has_audio_suffix(events.recordings[0]):  # An Audacity file.
         pairs = {events.recordings[0]: next(iter(files))}
     if not pairs and events.durations:
         raise EarmarkError(

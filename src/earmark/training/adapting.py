@@ -36,7 +36,7 @@ def adapted(
     loop: dict[str, Any] = {"batch": 8, "learning_rate": 0.003, "masked_bands": 6}
     loop |= {"gain_db": 8.0, "tone_db": 4.0, "mixup_share": 0.2, "positive_weight": 2.0}
     if weak:
-        loop["pooling"] = "linear"
+        loop["pooling"] = "power"
     if network.variable_length:
         crop = CROP_FRAMES * frame
         if weak:  # A weak label holds somewhere in the recording, so a crop should take it all.

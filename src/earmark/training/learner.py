@@ -78,7 +78,7 @@ class Learner(nn.Module):
             if settings.pooling == "attention":
                 clip = network.clip_probabilities(logits, embeddings, annotated).logit(1e-7)
             else:
-                clip = losses.pooled_logits(logits, settings.pooling)
+                clip = losses.pooled_logits(logits, settings.pooling, settings.pooling_power)
             return logits[:, : frames.shape[1]], clip
 
         taught = None

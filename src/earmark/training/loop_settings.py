@@ -31,8 +31,9 @@ class LoopSettings:
     class_weights: dict[str, float] = field(default_factory=dict)
     clip_loss_weight: float = 0.1  # For examples with times. Those without count in full.
     # From frames to a clip: by the network's attention, by a softmax of each label's own logits,
-    # or by weighing probabilities with themselves, which finds how long a sound lasts.
-    pooling: Literal["attention", "peak", "linear"] = "peak"
+    # or by weighing probabilities with a power of themselves, which suits weak labels.
+    pooling: Literal["attention", "peak", "power"] = "peak"
+    pooling_power: float = 0.25  # At 1, only the most telling part of a sound is found.
     consistency_weight: float = 0.0  # Of the mean teacher. Its ramp is exp(-5 (1 - t / T)^2).
     ramp_share: float = 0.2
     teacher_decay: float = 0.999

@@ -29,10 +29,11 @@ def consistency_loss(student: Tensor, teacher: Tensor, known: Tensor) -> Tensor:
     return _mean((student.sigmoid() - teacher.sigmoid()) ** 2, known)
 
 
-def pooled_logits(logits: Tensor, pooling: str) -> Tensor:
+def pooled_logits(logits: Tensor, pooling: str, power: float) -> Tensor:
     """Pooling without attention: (batch, frames, labels) to (batch, labels)."""
     if pooling == "peak":
         return (logits * logits.detach().softmax(dim=1)).sum(dim=1)
     log_on, log_off = (torch.nn.functional.logsigmoid(x) for x in (logits, -logits))
-    # The odds of sum(p^2) / sum(p) are sum(p^2) / sum(p (1 - p)).
-    return (2 * log_on).logsumexp(dim=1) - (log_on + log_off).logsumexp(dim=1)
+    # With weights w = p^power, the odds of sum(w p) / sum(w) are sum(w p) / sum(w (1 - p)).
+    log_weights = power * log_on
+    return (log_weights + log_on).logsumexp(dim=1) - (log_weights + log_off).logsumexp(dim=1)

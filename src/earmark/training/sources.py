@@ -181,7 +181,7 @@ def _assumption(listing: Listing) -> str:
         return f"What is not marked is taken as unknown.{soft}"
     if events.reviewed:
         return f"What was reviewed and not marked is taken as absent.{soft}"
-    return f"What is not marked is taken as absent; if it is not, give --partial-labels.{soft}"
+    return f"What is not marked is taken as absent (see --partial-labels).{soft}"
 
 
 def _mapped(events: Events, becomes: dict[str, list[str]]) -> Events:
