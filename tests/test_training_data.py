@@ -78,6 +78,11 @@ def test_strong_soft_and_weak_labels():
     assert (both.known == [1, 0]).all() and both.clip_targets.tolist() == [[1, 1]]
 
 
+def test_events_that_touch_are_kept_apart():
+    batch = one("onset,offset,label\n0,1,dog\n1,2,dog\n1.5,3,dog\n", separate=True)
+    assert on(batch.frame_targets[0, :, 1]) == [*range(9), *range(11, 30)]
+
+
 def test_partial_labels_leave_unmarked_time_unknown(caplog):
     batch = one("onset,offset,label\n1,2,dog\n", partial_labels=True)
     assert on(batch.known[0, :, 0]) == on(batch.frame_targets[0, :, 1]) == list(range(10, 20))

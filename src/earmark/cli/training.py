@@ -81,6 +81,8 @@ def _show_model(folder: str, provenance: dict[str, Any]) -> None:
             printing.say(
                 "The F1 figures are a little optimistic: the same audio set the thresholds."
             )
+    else:
+        printing.say("No event was held out, so there are no figures of how good it is.")
     for title, key in (("", "costs"), ("The baseline: ", "baseline_costs")):
         if costs := provenance.get(key):
             used = ", ".join(f"{name} {_energy(own)}" for name, own in costs["energy"].items())

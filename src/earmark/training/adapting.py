@@ -38,7 +38,9 @@ def adapted(
     if weak:
         loop["pooling"] = "power"
     if network.variable_length:
-        crop = CROP_FRAMES * frame
+        loop["batch"] = 32 if gpu else 8
+        only_scenes = all(listing.settings.bank for listing in listings)
+        crop = recipe.scenes.seconds if only_scenes else CROP_FRAMES * frame
         if weak:  # A weak label holds somewhere in the recording, so a crop should take it all.
             paths = [path for listing in weak for path in list(listing.files.values())[:200]]
             crop = min(
@@ -59,6 +61,7 @@ def adapted(
         "network": asdict(network),
         "crop": crop,
         "loop": loop,
+        "scenes": {"warped_share": 0.15},
         "validation": {"plain": plain_decoder(listings, frame).model_dump()},
         "offline": offline,
         "live": live,

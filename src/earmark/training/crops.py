@@ -1,6 +1,7 @@
 """Examples cropped from recordings, with any kind of label or none."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,6 +23,15 @@ LONGEST_MARGIN = 1.0
 def margin(onset: float, offset: float, frame: float) -> float:
     """With partial labels, a sound is taken to be absent for this long around its own events."""
     return max(2 * frame, min(LONGEST_MARGIN, MARGIN_SHARE * (offset - onset)))
+
+
+def _touching(events: Events, within: float) -> Iterator[tuple[float, str]]:
+    """Where one event follows another of its class so closely that frames would join them."""
+    ends: dict[str, float] = {}
+    for _, onset, offset, label, _ in events:
+        if offset - onset > 2 * within and 0 <= onset - ends.get(label, -1e9) < within:
+            yield (onset + ends[label]) / 2, label
+        ends[label] = max(offset, ends.get(label, 0))
 
 
 @dataclass
@@ -147,6 +157,10 @@ class CropSource:
             framing.mark(known, onset - extra, offset + extra, label)
             if partial:
                 known[framing.frames(onset, offset)] = 1
+        if self.settings.separate and events.confidence is None:
+            for middle, label in _touching(events.select(near, {}), 2 * framing.frame):
+                gap = framing.frames(middle - start - framing.frame, middle - start + framing.frame)
+                targets[gap, framing.labels.index(label)] = 0
         tags, tags_known = targets.max(axis=0), np.maximum(known.min(axis=0), targets.any(axis=0))
         for row in np.flatnonzero(weak):
             column = framing.labels.index(events.label[row])

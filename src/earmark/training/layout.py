@@ -45,7 +45,9 @@ def find_sources(data: Path, settings: DataSettings) -> list[Listing]:
     if missing:
         log.warning("%d labelled recording(s) have no audio, and are left out.", missing)
     own = settings.model_dump(include={"reviewed", "partial_labels", "combine"})
-    source = SourceSettings(**own, event_share=0.5, noise_share=0.25, share=1 - UNLABELLED_SHARE)
+    source = SourceSettings(
+        **own, separate=True, event_share=0.5, noise_share=0.25, share=1 - UNLABELLED_SHARE
+    )
     labelled = {name: path for name, path in files.items() if name in events.durations}
     listings = [labelled_listing("labelled", source, labelled, events, data)]
     if rest := {name: path for name, path in files.items() if name not in labelled}:

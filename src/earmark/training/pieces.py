@@ -21,7 +21,8 @@ from earmark.spans import LARGE_OVERRUN
 from earmark.synthesis.bank import shuffled
 from earmark.training.listings import Listing
 
-LONGEST = 300.0  # Seconds in a piece.
+LONGEST = 300.0  # Seconds in a piece...
+MOST_FRAMES = 15_000  # ...and frames, so that one is quick to score.
 SAMPLED_SECONDS = 60.0  # From the start of each recording, in an archive that is sampled.
 
 log = logging.getLogger("earmark")
@@ -72,11 +73,12 @@ class Samples:
 class Decoding:
     """Fills the cache. Sources that share a recording share its samples."""
 
-    def __init__(self, path: Path, sample_rate: int) -> None:
+    def __init__(self, path: Path, sample_rate: int, frame: float) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"")
         self.samples, self.size = Samples(path), 0
         self._rate, self._lock = sample_rate, threading.Lock()
+        self._longest = min(LONGEST, MOST_FRAMES * frame)
         self._stored: dict[tuple[Path, int, int], tuple[int, int]] = {}
 
     def pieces(self, listing: Listing, seconds: float, deadline: float) -> list[Piece]:
@@ -135,7 +137,7 @@ class Decoding:
         for name in shuffled(listing.files):
             length = min(each, _duration(listing.files[name], events.get(name)))
             whole = Piece(name, 0, math.ceil(length * self._rate) + 1, events.get(name))
-            everything += whole.cut(round(min(LONGEST, seconds / 8) * self._rate) + 1)
+            everything += whole.cut(round(min(self._longest, seconds / 8) * self._rate) + 1)
             if (total := total + length) > seconds and not events:
                 break
         if total <= seconds and len({p.recording for p in everything}) == len(listing.files):

@@ -18,12 +18,14 @@ def plain_decoder(listings: Sequence[Listing], frame: float) -> Decoder:
     for listing in listings:
         if listing.events is not None:
             ends: dict[tuple[str, str], float] = {}
-            events = merged(hardened(listing.events))
+            events = hardened(listing.events)
+            events = events if listing.settings.separate else merged(events)
             for name, onset, offset, own, _ in sorted(e for e in events if e.offset > e.onset):
                 label = listing.settings.mapping.get(own, own)
                 lengths[label].append(offset - onset)
-                gaps[label].append(onset - ends.get((name, own), -1e6))
-                ends[name, own] = offset
+                if (gap := onset - ends.get((name, own), -1e6)) >= 0:
+                    gaps[label].append(gap)
+                ends[name, own] = max(offset, ends.get((name, own), 0))
     usual = Rule(method="hysteresis", length=min(LONGEST, 5 * frame), release=0.7)
     rules = {}
     for label in sorted(lengths):

@@ -47,6 +47,7 @@ class SourceSettings(DataSet):
     partial_labels: bool = False
     combine: Strategy = "weighted-reviewed"
     power: float = POWER
+    separate: bool = False  # Teach a gap of two frames between events of one class that touch.
     spread: bool = False  # Take a weak label to hold in every frame.
 
     by_length: bool = True  # Draw recordings by their length, or else equally.

@@ -58,7 +58,9 @@ class Sources:
     def prepare(self, listings: Sequence[Listing]) -> float:
         """Decode, split and add every source. Gives the bytes of cache that are left."""
         recipe, began = self.recipe, time.time()
-        self._decoding = Decoding(self.cache / "samples", self.framing.sample_rate)
+        self._decoding = Decoding(
+            self.cache / "samples", self.framing.sample_rate, self.framing.frame
+        )
         self._names = [listing.name for listing in listings]
         if not (shares := sum(listing.settings.share for listing in listings)):
             raise EarmarkError("No source has a share of the batch.")

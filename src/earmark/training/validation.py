@@ -19,6 +19,7 @@ from earmark.metrics.evaluation import evaluate
 from earmark.networks.network import Network
 from earmark.networks.runtime import TorchRuntime
 from earmark.scores import Scores
+from earmark.spans import hardened
 from earmark.training.held_out import HeldOut, Trial
 from earmark.training.recipe import Recipe
 from earmark.training.targets import Framing
@@ -60,8 +61,9 @@ def listen(model: Model, sources: Sequence[HeldOut], most: int | None = None) ->
     if any(np.isfinite(trial.events.onset).any() for trial, _ in heard):
         heard = [pair for pair in heard if np.isfinite(pair[0].events.onset).all()]
     names = [trial.events.recordings[0] for trial, _ in heard]
+    truth = hardened(Events.concatenate([trial.events for trial, _ in heard]))
     return Heard(
-        replace(Events.concatenate([trial.events for trial, _ in heard]), labels=()),
+        replace(truth, labels=()),
         {name: scores for name, (_, scores) in zip(names, heard, strict=True)},
         {name: trial.group for name, (trial, _) in zip(names, heard, strict=True)},
     )
