@@ -41,6 +41,9 @@ def first_network(
     elif settings.frozen and not start:
         raise EarmarkError("The network fuses a frozen backbone. Name its model in frozen_from.")
     network = Network(settings, len(labels))
+    if network.head and not settings.variable_length:
+        # As the published systems start. From a head that says "absent", a GRU saturates.
+        network.head.reset_parameters()
     if start:
         _copy(load_network(start), Manifest.load(start / MANIFEST).labels, network, labels)
     if fused and network.frozen:
