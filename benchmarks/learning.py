@@ -94,6 +94,12 @@ with tempfile.TemporaryDirectory() as temporary:
         for name, known in (("masked", None), ("unmasked", LABELS))
     )
     compare("Dogs", {"unmasked": unmasked, "masked": masked}, labels="dog")
+    for name, own in {"unmasked": unmasked, "masked": masked}.items():
+        found = earmark.evaluate(test, own, metrics="segment_f1", labels="dog", resamples=1000)
+        f1 = found["segment_f1"]
+        print(
+            f"Dogs | {name} | segment_f1 {f1.value:.3f} ({f1.low:.3f} to {f1.high:.3f})", f1.details
+        )
 
     teacher = {"loop.consistency_weight": 2, "loop.teacher_decay": 0.99, "loop.batch": 16}
     alone = scores("alone", {"a": strong})

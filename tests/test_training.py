@@ -188,7 +188,7 @@ def test_mistakes_stop_training_before_it_starts(cli, data, arguments, message):
 
 def test_the_builtin_model_was_made_by_its_recipe(builtin):
     stored = builtin.manifest.provenance["recipe"]
-    recipe = Recipe.parse(load_recipe("builtin", ["others", "further"]), "builtin")
+    recipe = Recipe.parse(load_recipe("builtin", ["further"]), "builtin")
     stored = Recipe.parse(stored, "model.json")
     for key in ("data", "scenes", "loop", "validation"):
         assert getattr(recipe, key) == getattr(stored, key)

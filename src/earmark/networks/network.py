@@ -37,6 +37,7 @@ class NetworkSettings:
     attention: bool = False  # Whether the head can pool frames into clip scores by attention.
     # A sound is likelier, and may only be masked, if it was heard nearby. So each logit moves by
     # `nearby_share` towards its label's highest within so many frames on either side.
+    # That is left out in training, where the network would learn to undo it.
     nearby_frames: int = 0
     nearby_share: float = 0.4
 
@@ -98,7 +99,7 @@ class Network(nn.Module):
 
     def logits(self, embeddings: Tensor) -> Tensor:
         logits = self.head(embeddings) if self.head else embeddings[..., :0]
-        if reach := self.settings.nearby_frames:
+        if reach := self.settings.nearby_frames * (not self.training):
             highest = nn.functional.max_pool1d(logits.transpose(1, 2), 2 * reach + 1, 1, reach)
             logits = logits + self.settings.nearby_share * (highest.transpose(1, 2) - logits)
         return logits
