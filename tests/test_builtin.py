@@ -35,7 +35,6 @@ def test_no_event_in_silence_faint_noise_or_an_offset(profile, seconds, offset, 
     assert model.score(sound, RATE).values.max() < 0.5
 
 
-@pytest.mark.xfail(strict=True, reason="A known fault, in the model card: it hears a helicopter.")
 def test_no_event_in_faint_noise_with_notches(builtin):
     hiss = np.random.default_rng(1).normal(0, 0.002, 50 * RATE)
     assert len(builtin.detect(np.convolve(hiss, np.ones(8) / 8, "same"), RATE)) == 0
@@ -96,5 +95,5 @@ def test_its_quality_on_the_test_scenes(builtin, shared):
     folder = shared / "audio/scenes"
     scores = {path.name: builtin.score(path) for path in (folder / "audio").iterdir()}
     result = earmark.evaluate(folder / "events.tsv", scores, metrics="mpauc,psds1_macro")
-    assert result["mpauc"].value >= 0.55
-    assert result["psds1_macro"].value >= 0.15
+    assert result["mpauc"].value >= 0.78
+    assert result["psds1_macro"].value >= 0.35
