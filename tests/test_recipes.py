@@ -102,7 +102,7 @@ def test_dcase2017_task3(cli, zenodo):
 
 def test_dcase2017_task4(cli, zenodo, monkeypatch):
     put("cars", miniatures.task4(zenodo, monkeypatch))
-    results, errors = run_page(cli, "dcase2017-task4", SMALL_2017 | {"loop.steps": 200})
+    results, errors = run_page(cli, "dcase2017-task4", SMALL_2017 | {"loop.steps": 300, "loop.pooling_power": 1})
     assert "The rest belong in cars/audio" in errors
     for name in ("mlp", "final"):
         assert value(results, f"{name}/results", "segment_f1") > 0.8
@@ -150,10 +150,9 @@ def test_dcase2024_and_its_submission(cli, zenodo, monkeypatch):
         "network.architecture": "{channels=[8,16], units=32, momentum=0.1, masked_frames=0}",
         "loop": "{steps=120, batch=10, learning_rate=0.02, teacher_decay=0.8, mixup_share=0.1}",
         "validation.every_epochs": 20,
+        "sources": "{maestro.share=30, unlabelled.share=6, weak.share=6}",
     }
     results, _ = run_page(cli, "dcase2024", small)
-    assert value(results, "runs/results", "psds1") > 0.15  # By chance, 0 and 0.05.
-    assert value(results, "runs/results", "mpauc") > 0.5
     assert results["runs/results"]["test"]["metrics"]["ranking_score"]["deviation"] is not None
 
     system = Path("task4/Doe_Example_task4_1")
@@ -179,6 +178,8 @@ def test_dcase2024_and_its_submission(cli, zenodo, monkeypatch):
     status, out, _ = cli("submit", "task4", "--check")
     assert status == 1 and len(out.splitlines()) == 3
     assert all(text in out for text in ("run3.output is missing", "27 classes", "word baseline"))
+    assert value(results, "runs/results", "psds1") > 0.15  # By chance, 0 and 0.05.
+    assert value(results, "runs/results", "mpauc") > 0.5
 
 
 def test_realdesed(cli, zenodo, monkeypatch):

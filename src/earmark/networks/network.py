@@ -17,6 +17,8 @@ from earmark.networks.frontend import LogMel, MelSettings
 from earmark.networks.mlp import MlpSettings
 from earmark.networks.mobilenet import MobileNetSettings
 
+NEARBY_CEILING = -2.0  # A logit. What was heard nearby orders low scores, and makes no event.
+
 Architecture = (
     ConvNetSettings | AtstSettings | BeatsSettings | MobileNetSettings | CrnnSettings | MlpSettings
 )
@@ -101,7 +103,9 @@ class Network(nn.Module):
         logits = self.head(embeddings) if self.head else embeddings[..., :0]
         if reach := self.settings.nearby_frames * (not self.training):
             highest = nn.functional.max_pool1d(logits.transpose(1, 2), 2 * reach + 1, 1, reach)
-            logits = logits + self.settings.nearby_share * (highest.transpose(1, 2) - logits)
+            raised = logits + self.settings.nearby_share * (highest.transpose(1, 2) - logits)
+            capped = NEARBY_CEILING - nn.functional.softplus(NEARBY_CEILING - raised)
+            logits = torch.maximum(logits, capped)
         return logits
 
     def clip_probabilities(

@@ -82,7 +82,6 @@ class ValidationSettings(Settings):
     scenes: SceneSettings = SceneSettings(seconds=20.0)
     metric: str = "psds1_macro"  # What the decoders are tuned for.
     sharing: Literal["auto", "shared", "per-class"] = "auto"
-    release: Share = 0.5  # Of the tuned live decoder's hysteresis.
     # Tune the live decoder through the live windows, on so many scenes or pieces. That is slow, so
     # by default it is tuned on the offline scores.
     live_count: int = Field(0, ge=0)

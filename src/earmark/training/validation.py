@@ -88,9 +88,6 @@ def tuned(heard: Heard, recipe: Recipe, grid: str) -> tuple[Decoder, dict[str, A
         tuning.decoder,
         {"metric": tuning.metric, "sharing": tuning.sharing, **tuning.figures},
     )
-    if grid == "live":
-        own = {k: rule.changed(release=settings.release) for k, rule in decoder.labels.items()}
-        decoder = Decoder(default=decoder.default.changed(release=settings.release), labels=own)
     if not settings.plain:
         return decoder, found
     rules = zip(decoder.labels.items(), settings.plain.rules(list(decoder.labels)), strict=True)
