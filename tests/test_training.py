@@ -99,7 +99,11 @@ def test_weak_labels_alone_find_the_times_and_minutes_end_the_run(cli, data):
         table.append((f"{index}.wav", ",".join(label for *_, label in events)))
     write("weak/tags.tsv", lines(table))
     model = earmark.train(
-        "weak", "a", recipe="tiny.toml", steps=250, settings={"loop.pooling": "power", "loop.pooling_power": 1}
+        "weak",
+        "a",
+        recipe="tiny.toml",
+        steps=250,
+        settings={"loop.pooling": "power", "loop.pooling_power": 1},
     )
     new = {f"{seed}": tones(seed, PITCH) for seed in range(100, 112)}
     truth = earmark.Events.from_rows([(n, *e) for n, (_, own) in new.items() for e in own])

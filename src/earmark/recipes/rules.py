@@ -33,6 +33,11 @@ def output_names(label: str, run: int) -> tuple[str, str]:
     return f"{label}_run{run}.output", f"{label}_run{run}_unprocessed.output"
 
 
+def evaluation_clips(audio: Path) -> dict[str, Path]:
+    """By their own names, wherever they were unpacked: the task's folders are flat."""
+    return find_recordings(find_recordings([audio]).values())
+
+
 def read_meta(path: Path) -> dict[str, Any]:
     try:
         meta = yaml.safe_load(read_text(path))
@@ -74,7 +79,7 @@ def problems(task: Path, audio: Path | None = None) -> Iterator[str]:
     systems = sorted(p for p in task.iterdir() if p.is_dir() and not p.name.startswith("."))
     if not 1 <= len(systems) <= MOST_SYSTEMS:
         yield f"{task} must hold from 1 to {MOST_SYSTEMS} systems, a folder each."
-    clips = set(output_stems(find_recordings([audio])).values()) if audio else None
+    clips = set(output_stems(evaluation_clips(audio)).values()) if audio else None
     for system in systems:
         for check in (_meta_problems(system), _output_problems(system, clips)):
             try:

@@ -15,8 +15,15 @@ from earmark.energy import metered
 from earmark.errors import EarmarkError, some
 from earmark.files import digest, new_folder, refuse_to_replace, replacing
 from earmark.formats.score_table import ScoreFolder
-from earmark.names import find_recordings
-from earmark.recipes.rules import LABELS, RUNS, author_problems, output_names, read_meta, value
+from earmark.recipes.rules import (
+    LABELS,
+    RUNS,
+    author_problems,
+    evaluation_clips,
+    output_names,
+    read_meta,
+    value,
+)
 from earmark.recipes.running import load_for_speed
 from earmark.scores import Scores
 from earmark.settings import overlaid, read_settings
@@ -38,7 +45,7 @@ def add_system(
         raise EarmarkError(f"{about}: {' '.join(found)}")
     label, models = value(given, "submission.label"), _models(folders)
     meta = overlaid(_measured(folders, models, baseline), given)
-    files = find_recordings([audio])
+    files = evaluation_clips(audio)
     if report:
         copy = task / f"{label.rpartition('_')[0]}.technical_report.pdf"
         ours = digest(report)
