@@ -44,4 +44,4 @@ def _in_onnx(x: Any, inputs: Any, hidden: Any, bias: Any) -> Any:
     return opset18.GRU(x, inputs, hidden, bias, hidden_size=hidden.shape[2], **options)[0]
 
 
-TRANSLATIONS = {torch.ops.earmark.gru_layer.default: _in_onnx}
+TRANSLATIONS: dict[Any, Any] = {torch.ops.earmark.gru_layer.default: _in_onnx}
