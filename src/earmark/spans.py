@@ -1,4 +1,4 @@
-"""Operations on the time spans of events: merging overlaps, and making soft labels hard."""
+"""The time spans of events: merging and measuring overlaps, and making soft labels hard."""
 
 from dataclasses import replace
 
@@ -17,6 +17,26 @@ def union(lane: np.ndarray, onset: np.ndarray, offset: np.ndarray) -> tuple[np.n
     first = np.ones(len(lane), bool)
     first[1:] = (lane[opens[1:]] != lane[opens[:-1]]) | (onset[opens[1:]] > offset[closes[:-1]])
     return opens[first], closes[np.roll(first, -1)]
+
+
+def joined(spans: np.ndarray) -> np.ndarray:
+    """Rows of onset and offset, sorted, with those that overlap or touch made one."""
+    opens, closes = union(np.zeros(len(spans)), spans[:, 0], spans[:, 1])
+    return np.column_stack([spans[opens, 0], spans[closes, 1]])
+
+
+def length(spans: np.ndarray) -> int:
+    return int(np.diff(spans).sum())
+
+
+def covered(spans: np.ndarray, by: np.ndarray) -> np.ndarray:
+    """How much of each span lies in the `joined` spans `by`."""
+    if not len(by):
+        return np.zeros(len(spans), spans.dtype)
+    onset, lengths = by[:, 0], np.diff(by)[:, 0]
+    last = (np.searchsorted(onset, spans, "right") - 1).clip(0)
+    before = (np.cumsum(lengths) - lengths)[last] + (spans - onset[last]).clip(0, lengths[last])
+    return np.diff(before)[:, 0]
 
 
 def merged(events: Events, *, by_annotator: bool = False) -> Events:

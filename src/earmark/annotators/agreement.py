@@ -7,7 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
-from earmark.annotators.panels import Opinion, Panel, joined, length, overlap
+from earmark.annotators.panels import Opinion, Panel
+from earmark.spans import covered, joined, length
 
 FRAME = 40_000  # Microseconds. Dice counts the frames whose centres lie in an event.
 SHRINKAGE = 5  # An annotator with this many recordings is scored half by them, half by the mean.
@@ -20,7 +21,7 @@ def dice(first: Opinion, second: Opinion) -> float:
         none = np.zeros((0, 2), int)
         a, b = (joined(-((FRAME // 2 - o.get(label, none)) // FRAME)) for o in (first, second))
         if total := length(a) + length(b):
-            values.append(2 * overlap(a, b) / total)
+            values.append(2 * covered(a, b).sum() / total)
     return fmean(values) if values else 1.0
 
 
@@ -56,7 +57,7 @@ def agreement(recordings: Iterable[Mapping[str, Opinion]]) -> dict[str, float]:
             for label in both:
                 a, b = (own[label][own[label][:, 0] >= 0] for own in (first, second))
                 if shorter := min(length(a), length(b)):
-                    shared = overlap(a, b)
+                    shared = covered(a, b).sum()
                     values["temporal_iou"].append(shared / (length(a) + length(b) - shared))
                     values["overlap_over_shorter"].append(shared / shorter)
     return {name: fmean(own) for name, own in values.items()}

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from earmark.annotators.agreement import agreement, quality
-from earmark.annotators.panels import Panel, overlap, panels, tally
+from earmark.annotators.panels import Panel, panels, tally
 from earmark.events import Events
 from earmark.names import folded, match_recordings
+from earmark.spans import covered
 
 MOST_PAIRS = 20
 
@@ -46,7 +47,9 @@ def _polyphony(found: Mapping[str, Panel]) -> dict[str, Any]:
             most = max(most, int(active.max(initial=0)))
             overlapping.append(active.max(initial=0) > 1)
             if overlapping[-1]:
-                at_once.update(p for p in combinations(timed, 2) if overlap(*map(timed.get, p)))  # type: ignore[arg-type]
+                at_once.update(
+                    p for p in combinations(timed, 2) if covered(timed[p[0]], timed[p[1]]).any()
+                )
     return {
         "polyphony": {
             "most_at_once": most,

@@ -9,7 +9,7 @@ import numpy as np
 from earmark.errors import EarmarkError
 from earmark.events import Events
 from earmark.names import folded
-from earmark.spans import union
+from earmark.spans import joined
 from earmark.times import SECOND, microseconds
 
 Opinion = dict[str, np.ndarray]  # By label, rows of onset and offset that do not touch.
@@ -55,22 +55,9 @@ def panels(events: Events) -> dict[str, Panel]:
     return found
 
 
-def joined(spans: np.ndarray) -> np.ndarray:
-    opens, closes = union(np.zeros(len(spans)), spans[:, 0], spans[:, 1])
-    return np.column_stack([spans[opens, 0], spans[closes, 1]])
-
-
 def tally(tracks: Sequence[np.ndarray], weights: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
     """The times at which any track changes, and between them, the weight of the active tracks."""
     edges, at = np.unique(np.concatenate(tracks).ravel(), return_inverse=True)
     each = np.repeat(weights, [len(track) for track in tracks])
     steps = np.bincount(at, np.outer(each, [1, -1]).ravel())
     return edges, np.cumsum(steps)[:-1].round(9)
-
-
-def length(spans: np.ndarray) -> int:
-    return int(np.diff(spans).sum())
-
-
-def overlap(first: np.ndarray, second: np.ndarray) -> int:
-    return length(first) + length(second) - length(joined(np.concatenate([first, second])))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from earmark.annotators.panels import joined
 from earmark.decoding.decoder import Decoder
 from earmark.errors import EarmarkError
 from earmark.events import Events
@@ -17,6 +16,7 @@ from earmark.metrics.result import Result
 from earmark.names import match_labels
 from earmark.report.pairing import by_audio_names
 from earmark.report.verdicts import judge
+from earmark.spans import joined
 from earmark.times import SECOND, microseconds
 
 LEAST_CONFIDENCE = 0.03  # Of the event boxes that are shown, where every box is known.

@@ -14,7 +14,7 @@ from earmark.metrics.inputs import as_events
 from earmark.names import find_recordings, pick_labels
 from earmark.report.pairing import by_audio_names
 from earmark.report.starts import place
-from earmark.spans import union
+from earmark.spans import covered, joined, union
 from earmark.times import SECOND, microseconds
 
 Period = Literal["hour", "day", "night"]
@@ -114,10 +114,5 @@ def _counts(times: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 def _minutes(onset: np.ndarray, offset: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """How much of each period the spans cover."""
-    if not len(onset):
-        return np.zeros(len(edges) - 1)
-    opens, closes = union(np.zeros(len(onset)), onset, offset)
-    first, lengths = onset[opens], offset[closes] - onset[opens]
-    span = (np.searchsorted(first, edges, "right") - 1).clip(0)
-    before = (np.cumsum(lengths) - lengths)[span] + (edges - first[span]).clip(0, lengths[span])
-    return np.diff(before) / (60 * SECOND)
+    periods = np.column_stack([edges[:-1], edges[1:]])
+    return covered(periods, joined(np.column_stack([onset, offset]))) / (60 * SECOND)

@@ -6,18 +6,9 @@ the right detections over the threshold cover half of it.
 
 import numpy as np
 
-from earmark.annotators.panels import joined, length
+from earmark.spans import covered, joined, length
 
 NEVER = -1.0
-
-
-def _covered(spans: np.ndarray, by: np.ndarray) -> np.ndarray:
-    """How much of each span lies in the disjoint, sorted spans `by`."""
-    if not len(by):
-        return np.zeros(len(spans))
-    lengths = np.diff(by)[:, 0]
-    totals = np.column_stack([np.cumsum(lengths) - lengths, np.cumsum(lengths)])
-    return np.diff(np.interp(spans, by.ravel(), totals.ravel()))[:, 0]
 
 
 def judge(
@@ -27,7 +18,7 @@ def judge(
 
     Gives whether each detection is right, and the confidence that each reference's hit rests on.
     """
-    right = 2 * _covered(detections, references) >= np.diff(detections)[:, 0].clip(1)
+    right = 2 * covered(detections, references) >= np.diff(detections)[:, 0].clip(1)
     order = np.flatnonzero(right)[np.argsort(detections[right, 0])]
     reach = np.maximum.accumulate(detections[order, 1])
     needs = np.full(len(references), NEVER)
