@@ -56,6 +56,7 @@ class Manifest(Settings):
     architecture: dict[str, Any] = {}
     frozen: dict[str, Any] | None = None
     attention: bool = False
+    gate: dict[str, Any] | None = None
     nearby_frames: int = 0
     nearby_share: float = 0.4
     provenance: dict[str, Any] = {}

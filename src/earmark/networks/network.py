@@ -16,8 +16,7 @@ from earmark.networks.crnn import CrnnSettings
 from earmark.networks.frontend import LogMel, MelSettings
 from earmark.networks.mlp import MlpSettings
 from earmark.networks.mobilenet import MobileNetSettings
-
-NEARBY_CEILING = -2.0  # A logit. What was heard nearby orders low scores, and makes no event.
+from earmark.networks.nearby import Gate, raised
 
 Architecture = (
     ConvNetSettings | AtstSettings | BeatsSettings | MobileNetSettings | CrnnSettings | MlpSettings
@@ -37,9 +36,8 @@ class NetworkSettings:
     architecture: Architecture = field(default_factory=ConvNetSettings)
     frozen: FrozenSettings | None = None  # A second backbone, whose embeddings a CRNN fuses.
     attention: bool = False  # Whether the head can pool frames into clip scores by attention.
-    # A sound is likelier, and may only be masked, if it was heard nearby. So each logit moves by
-    # `nearby_share` towards its label's highest within so many frames on either side.
-    # That is left out in training, where the network would learn to undo it.
+    # Two ways to heed what was heard nearby, which nearby.py explains. The gate ranks better.
+    gate: Gate | None = None
     nearby_frames: int = 0
     nearby_share: float = 0.4
 
@@ -101,12 +99,12 @@ class Network(nn.Module):
 
     def logits(self, embeddings: Tensor) -> Tensor:
         logits = self.head(embeddings) if self.head else embeddings[..., :0]
-        if reach := self.settings.nearby_frames * (not self.training):
-            highest = nn.functional.max_pool1d(logits.transpose(1, 2), 2 * reach + 1, 1, reach)
-            raised = logits + self.settings.nearby_share * (highest.transpose(1, 2) - logits)
-            capped = NEARBY_CEILING - nn.functional.softplus(NEARBY_CEILING - raised)
-            logits = torch.maximum(logits, capped)
-        return logits
+        settings, tracks = self.settings, logits.transpose(1, 2)
+        if self.training or not (settings.gate or settings.nearby_frames):
+            return logits
+        if settings.nearby_frames:
+            tracks = raised(tracks, settings.nearby_frames, settings.nearby_share)
+        return (settings.gate(tracks) if settings.gate else tracks).transpose(1, 2)
 
     def clip_probabilities(
         self, logits: Tensor, embeddings: Tensor, known: Tensor | None = None

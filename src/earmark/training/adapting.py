@@ -69,7 +69,7 @@ def adapted(
 
 
 def _fitted(start: NetworkSettings, recipe: Recipe, listings: Sequence[Listing]) -> NetworkSettings:
-    start = replace(start, nearby_frames=0)
+    start = replace(start, gate=None, nearby_frames=0)  # They suit only the labels it had.
     if start.frozen:  # It has two front ends, which must keep in step.
         return start
     mel, stride = start.front_end, start.architecture.stride
