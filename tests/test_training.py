@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import RATE, bursts, lines, tones, write, write_audio
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import earmark
@@ -23,6 +24,7 @@ from earmark.networks.network import Network, NetworkSettings
 from earmark.networks.published import NETWORKS
 from earmark.pretrained.cache import BUILTIN
 from earmark.recipes.loading import load_recipe
+from earmark.training.finishing import Finishing
 from earmark.training.recipe import Recipe
 
 PITCH = {"low": 300, "high": 3000}
@@ -150,6 +152,31 @@ def test_a_killed_run_goes_on_to_the_same_result(cli, data):
     killed, whole = (load_file(f"{name}/weights.safetensors") for name in ("killed", "whole"))
     assert all(np.array_equal(killed[name], whole[name]) for name in whole)
     assert_it_learned("killed")
+
+
+def test_a_run_that_release_0_2_stopped_goes_on(cli, data):
+    shutil.copytree(Path(__file__).parent / "stored/run-1", "model")
+    options = ["--set", "network.nearby_frames=5", "--set", "loop.checkpoint_seconds=2"]
+    assert "Going on from step 36" in cli(*TRAIN, *options, "-o", "model").err
+    assert_it_learned("model")
+
+
+def test_a_stopped_run_keeps_the_builtin_model_that_it_began_with(cli, data, monkeypatch):
+    command = ["train", "data", "--steps", 2, "--set", "loop.frozen=['backbone']", "-o", "model"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Finishing, "export", lambda *_: sys.exit(9))
+        assert cli(*command).status == 9
+    kept = Path("model/training/builtin").rename("aside")
+    assert "froze parts of an earlier builtin" in cli(*command).err
+    earlier = {
+        name: np.asarray(abs(own)) for name, own in load_file(kept / "weights.safetensors").items()
+    }
+    save_file(earlier, kept / "weights.safetensors")
+    kept.rename("model/training/builtin")
+    assert cli(*command).status == 0
+    name = "backbone.collapse.0.weight"
+    assert np.array_equal(load_file("model/weights.safetensors")[name], earlier[name])
+    assert not Path("model/training/builtin").exists()
 
 
 @pytest.mark.parametrize("spread", ["devices", "machines"])

@@ -21,7 +21,6 @@ from earmark.energy import earlier_kwh, metered
 from earmark.errors import EarmarkError
 from earmark.metrics.catalogue import metric_names
 from earmark.networks.folder import describe, network_settings
-from earmark.pretrained.cache import BUILTIN
 from earmark.settings import overlaid
 from earmark.training.adapting import adapted
 from earmark.training.embeddings import EmbeddingCache
@@ -36,7 +35,14 @@ from earmark.training.sources import Sources, model_labels
 from earmark.training.starting import find_model, first_network
 from earmark.training.targets import Framing
 from earmark.training.validation import Judge
-from earmark.training.workspace import RunRecord, as_stored, publish, stored_record, workspace
+from earmark.training.workspace import (
+    RunRecord,
+    as_stored,
+    builtin_of,
+    publish,
+    stored_record,
+    workspace,
+)
 
 USUAL_MINUTES = 10
 
@@ -56,7 +62,7 @@ def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began:
         stored_record(output)
     listings = [read_listing(name, source, data) for name, source in given.sources.items()]
     listings = listings or find_sources(data, given.data)
-    recipe, start = _completed(settings, given, listings, data, gpu)
+    recipe, start = _completed(settings, given, listings, data, output, gpu)
     record = RunRecord(settings=as_stored(settings), seed=seed, data=_checksum(listings))
     if not leads:
         with tempfile.TemporaryDirectory() as folder:
@@ -97,12 +103,18 @@ def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began:
 
 
 def _completed(
-    settings: Mapping[str, Any], given: Recipe, listings: Sequence[Listing], data: Path, gpu: bool
+    settings: Mapping[str, Any],
+    given: Recipe,
+    listings: Sequence[Listing],
+    data: Path,
+    output: Path,
+    gpu: bool,
 ) -> tuple[Recipe, Path | None]:
     """The recipe with what it leaves open filled in, and the folder of the starting model."""
     name = given.start_from or ("none" if "network" in settings else "builtin")
-    start = None if name == "none" else find_model(name, data)
-    like = Manifest.load((start or BUILTIN) / MANIFEST)
+    builtin = builtin_of(output, needs_weights=name == "builtin" and bool(given.loop.frozen))
+    start = None if name == "none" else builtin if name == "builtin" else find_model(name, data)
+    like = Manifest.load((start or builtin) / MANIFEST)
     under: dict[str, Any] = {}
     if "network" not in settings:
         under = adapted(given, network_settings(like), like.offline.window, listings, gpu)

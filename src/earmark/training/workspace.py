@@ -9,12 +9,14 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
 
-from earmark.detection.manifest import MANIFEST
+from earmark.detection.manifest import MANIFEST, WEIGHTS
 from earmark.errors import EarmarkError
+from earmark.pretrained.cache import BUILTIN
 from earmark.settings import Settings
 
 RUN = "training/run.json"
 CHECKPOINT = "checkpoint.safetensors"
+KEPT = "builtin"  # A copy, because a later release may go on with the run, and ship another.
 
 
 class RunRecord(Settings):
@@ -38,6 +40,24 @@ def stored_record(output: Path) -> RunRecord | None:
     return None
 
 
+def builtin_of(output: Path, needs_weights: bool) -> Path:
+    """The built-in model as it was when the run in `output` began.
+
+    Release 0.2 kept no copy. Its runs lack only frozen weights, as the architecture is the same.
+    """
+    folder = (output / RUN).parent
+    if not (folder / CHECKPOINT).exists():
+        return BUILTIN
+    if (folder / KEPT).is_dir():
+        return folder / KEPT
+    if needs_weights:
+        raise EarmarkError(
+            f"{output} froze parts of an earlier builtin. To go on, copy the folder "
+            f"src/earmark/builtin of Earmark 0.2 to {folder / KEPT}."
+        )
+    return BUILTIN
+
+
 @contextmanager
 def workspace(output: Path, record: RunRecord) -> Iterator[Path]:
     """The folder for a run's checkpoint, logs and cache. A run that never began leaves nothing."""
@@ -57,8 +77,13 @@ def workspace(output: Path, record: RunRecord) -> Iterator[Path]:
     try:
         with lock:
             record.save(output / RUN)
+            if not (folder / CHECKPOINT).exists():
+                (folder / KEPT).mkdir(exist_ok=True)
+                for name in (MANIFEST, WEIGHTS):
+                    shutil.copyfile(BUILTIN / name, folder / KEPT / name)
             yield folder
         (folder / CHECKPOINT).unlink()
+        shutil.rmtree(folder / KEPT, ignore_errors=True)
         (folder / "lock").unlink(missing_ok=True)
     finally:
         shutil.rmtree(folder / "cache", ignore_errors=True)
