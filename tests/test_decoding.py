@@ -14,6 +14,7 @@ RULE = st.builds(
     Rule,
     method=st.sampled_from(["none", "median", "hysteresis", "boxes", "boxes"]),
     length=st.sampled_from([0.05, 0.2, 0.3, 0.48, 1.0, 9.0]),
+    ends=st.sampled_from(["mirror", "zero", "copy"]),
     absolute=st.sampled_from([None, 0.15, 0.35]),
     relative=st.sampled_from([None, 1.5, 3.0]),
     threshold=st.sampled_from([0.0, 0.3, 0.5]),
@@ -87,6 +88,15 @@ def test_the_median_filter_mirrors_the_ends(tenths, size):
     found = Decoder(default=Rule(method="median", length=size)).process(one_label(values))
     mirrored = np.pad(values, size // 2, "symmetric")
     assert found["x"].tolist() == [np.median(mirrored[i : i + size]) for i in range(len(values))]
+
+
+@given(TENTHS, st.sampled_from(["mirror", "zero", "copy"]), st.sampled_from([0.3, 0.9, 1]))
+def test_sparing_idle_lanes_the_filter_changes_no_event(tenths, ends, threshold):
+    scores = Scores(np.outer(tenths, [0.1, 0.02, 0.05]), "abc", hop=1)
+    rule = Rule(method="hysteresis", length=5, ends=ends, threshold=threshold)
+    filtered = Decoder(default=rule).process(scores)
+    expected = Decoder(default=rule.changed(length=0)).decode(filtered)
+    assert list(Decoder(default=rule).decode(scores)) == list(expected)
 
 
 def test_hysteresis_holds_an_event_open_and_closes_it_at_the_end():

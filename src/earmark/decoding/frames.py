@@ -10,10 +10,13 @@ class MedianFilter:
 
     Or there it is "zero", or the frames without a full window "copy" the nearest that has one.
     The length becomes the nearest odd number of frames, going by the first frame.
+    Where a lane stays at or under its `idle` level, so would its median, and it is not filtered.
     """
 
-    def __init__(self, length: int, ends: str = "mirror") -> None:
-        self._length, self._ends = length, ends
+    def __init__(
+        self, length: int, ends: str = "mirror", idle: np.ndarray | float = -np.inf
+    ) -> None:
+        self._length, self._ends, self._idle = length, ends, idle
         self._reach = 0  # Frames on each side of the centre.
         self._edges = np.zeros(0, np.int64)  # Of the frames not yet given out.
         self._values: np.ndarray | None = None  # Those frames, after `_behind` earlier ones.
@@ -41,19 +44,22 @@ class MedianFilter:
         widths = (0, 0), (reach - behind, reach if final else 0)
         padded = np.pad(values, widths, "constant" if self._ends == "zero" else "symmetric")
         self._edges, self._values = edges[ready:], padded[:, ready:]
-        medians = _medians(padded, reach)
+        medians = _medians(padded, reach, self._idle)
         if self._ends == "copy" and (first := widths[1][0]) <= (last := ready - 1 - widths[1][1]):
             medians = medians[:, np.arange(ready).clip(first, last)]
         return edges[: ready + 1], medians
 
 
-def _medians(padded: np.ndarray, reach: int) -> np.ndarray:
+def _medians(padded: np.ndarray, reach: int, idle: np.ndarray | float) -> np.ndarray:
     if not reach:
         return padded
-    from scipy.ndimage import median_filter
+    medians, busy = padded.copy(), padded.max(axis=1) > idle
+    if busy.any():
+        from scipy.ndimage import median_filter
 
-    # Its filter for one dimension is much the faster. The padding keeps the lanes apart.
-    return median_filter(padded.ravel(), 2 * reach + 1).reshape(padded.shape)[:, reach:-reach]
+        # Its filter for one dimension is much the faster. The padding keeps the lanes apart.
+        medians[busy] = median_filter(padded[busy].ravel(), 2 * reach + 1).reshape(busy.sum(), -1)
+    return medians[:, reach:-reach]
 
 
 class FrameDecoder:
@@ -63,7 +69,7 @@ class FrameDecoder:
     """
 
     def __init__(self, length: int, ends: str, opens: np.ndarray, holds: np.ndarray) -> None:
-        self._filter = MedianFilter(length, ends)
+        self._filter = MedianFilter(length, ends, idle=holds)
         self._opens, self._holds = opens[:, None], holds[:, None]
         self._current = NO_PIECES  # The run that each lane is in.
 
