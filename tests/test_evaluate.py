@@ -288,3 +288,8 @@ def test_the_plotted_psd_roc_has_the_area_reported(files):
 def test_a_wrong_call_gets_one_message(cli, files, arguments, message):
     status, out, err = cli("evaluate", "ref.tsv", "a", *arguments)
     assert (status, out) == (2, "") and message in err
+
+
+def test_scores_in_the_references_place_are_named(cli, example):
+    assert "Wrote 3 event(s)" in cli("detect", example, "-o", "e.tsv", "--scores", "scores").err
+    assert "Give the reference first" in cli("evaluate", "scores", "e.tsv").err

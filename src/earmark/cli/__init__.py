@@ -26,7 +26,13 @@ from earmark.cli import (
 from earmark.cli.printing import note
 from earmark.errors import AudioError, EarmarkError, EarmarkWarning
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 100},
+)
 app.command()(detection.detect)
 app.command()(live.listen)
 app.command()(reports.report)

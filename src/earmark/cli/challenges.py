@@ -20,7 +20,7 @@ def data(
     folder: Annotated[Path, Argument(metavar="DIR")],
     check: Annotated[bool, Option("--check", help="Download nothing. Check your copy.")] = False,
 ) -> None:
-    """Download a public data set, and list the recordings that the folder still lacks."""
+    """Download a public data set, and list what the folder still lacks."""
     from earmark.datasets import getting
 
     data_set = getting.find_data_set(name)

@@ -58,7 +58,8 @@ def tune(
     is_model = (output / MANIFEST).is_file()
     if not is_model and (output.suffix.lower() != ".json" or output.name == MANIFEST):
         raise EarmarkError(
-            f"{output} is neither a model folder nor a name for a decoder's .json file."
+            f"{output} is neither a model folder nor a name for a decoder's .json file. For a "
+            "model that has a name, write decoder.json, and give that to detect's --decoder."
         )
     if output.resolve() == reference.resolve():
         raise EarmarkError(f"Writing to {output} would replace the reference. Choose another name.")

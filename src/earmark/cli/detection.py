@@ -77,7 +77,7 @@ def detect(
     tasks = {name: batches.Task(name, path, score_paths.get(name)) for name, path in files.items()}
     plotted = dict.fromkeys(list(files)[: FILES_PLOTTED if plot else 0])
 
-    failed = 0
+    failed = found = 0
     with ExitStack() as stack:
         stack.callback(remove_drafts, score_paths.values())
         send: Callable[..., None]
@@ -107,10 +107,13 @@ def detect(
             failed += events is None
             if events is not None:
                 send(events)
+                found += len(events)
             if name in plotted:
                 plotted[name] = events
         if failed == len(files):  # An earlier result is worth more than an empty table.
             raise Exit(1)
+    if output and output != "-" and len(tasks) > failed:
+        printing.note(f"Wrote {found} event(s) of {len(tasks) - failed} recording(s) to {output}.")
     if plot and (drawn := {files[n]: own for n, own in plotted.items() if own is not None}):
         from earmark.report.timeline import write_timelines
 

@@ -62,7 +62,6 @@ TOLERANCES = {
         Option(
             help=field.description,
             show_default=False if field.default is None else str(field.default),
-            rich_help_panel="Tolerances",
         ),
     ]
     for name, field in Tolerances.model_fields.items()

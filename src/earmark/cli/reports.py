@@ -71,7 +71,7 @@ def summary(
     json: options.Json = False,
     **settings: Any,
 ) -> None:
-    """Count events, active minutes and bouts by label and by the clock."""
+    """Count events, minutes and bouts by the clock."""
     from earmark.cli.output import check_picture, refuse_input
     from earmark.files import writing
     from earmark.formats.text import protected
@@ -105,7 +105,7 @@ def clips(
     labels: options.Labels = None,
     threshold: Annotated[float | None, Option(help="Only events with a higher confidence.")] = None,
 ) -> None:
-    """Cut each event into a file of its own, in a folder for its label."""
+    """Cut each event into a file, in a folder for its label."""
     import numpy as np
 
     from earmark.formats.reading import read_events

@@ -17,7 +17,9 @@ def compiled(function: F) -> F:
 
 @cache
 def _announce() -> None:
-    logging.getLogger("earmark").info("Compiling the metrics. This takes some seconds, once.")
+    logging.getLogger("earmark").info(
+        "Compiling. That takes some seconds, the first time that a metric is used."
+    )
 
 
 class _Announcer(event.Listener):

@@ -47,7 +47,12 @@ def as_reference(
     reviewed: Any = None,
 ) -> Events:
     """Hard labels in one opinion."""
-    truth = as_events(given, label_column)
+    try:
+        truth = as_events(given, label_column)
+    except EarmarkError:
+        if _is_path(given) and _holds_scores(Path(given)):
+            raise EarmarkError(f"{given} holds frame scores. Give the reference first.") from None
+        raise
     truth = truth if label_names is None else renamed(truth, label_names)
     if reviewed is not None:
         spans = as_events(reviewed)
@@ -89,9 +94,13 @@ def _scores(given: Mapping[Any, Any], name: Any) -> Scores:
     return scores if isinstance(scores, Scores) else Scores.from_pandas(scores)
 
 
-def _read_output(path: Path, notes: list[str], reference: Path | None) -> Output:
+def _holds_scores(path: Path) -> bool:
     files = list(score_files(path).values())
-    if any(map(is_score_file, {*files[:1], *files[len(files) // 2 :][:1]})):
+    return any(map(is_score_file, {*files[:1], *files[len(files) // 2 :][:1]}))
+
+
+def _read_output(path: Path, notes: list[str], reference: Path | None) -> Output:
+    if _holds_scores(path):
         return open_scores(path)
     tables = {file: table for file, (_, table) in read_tables([path]).items()}
     if path.is_dir() and reference and reference.is_file():
