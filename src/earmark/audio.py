@@ -24,9 +24,6 @@ LONGEST_LEAD_IN = 3600  # Seconds. A later start is a clock that the picture doe
 RATES = range(1_000, 10_000_001)
 LOUDEST = 100.0  # 40 dB over full scale. Anything louder is integers stored as floats.
 
-# A playlist posing as audio must not make FFmpeg open a connection. Large WAV packets are faster.
-_OPEN_OPTIONS = {"protocol_whitelist": "file", "max_size": "262144"}
-
 
 class Block(NamedTuple):
     """Consecutive float32 samples of one channel, at the recording's own rate."""
@@ -163,8 +160,14 @@ def read_tags(path: Path) -> dict[str, str]:
 
 
 def _open(path: Path) -> InputContainer:
+    options = {"protocol_whitelist": "file"}  # A playlist posing as audio opens no connection.
+    if path.suffix.lower() == ".wav":
+        # Large packets are read faster. But FFmpeg searches the first ones for other codecs,
+        # which would take as long as detecting in a short file.
+        packet = min(max(path.stat().st_size >> 7, 1 << 12), 1 << 18)
+        options |= {"max_size": str(packet), "max_probe_packets": "1"}
     # An absolute path cannot be mistaken for an address, as "12:30.wav" would be.
-    return av.open(str(path.absolute()), options=_OPEN_OPTIONS, metadata_errors="replace")
+    return av.open(str(path.absolute()), options=options, metadata_errors="replace")
 
 
 def mono(samples: np.ndarray, channel: int | None, name: str) -> np.ndarray:
