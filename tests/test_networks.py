@@ -16,13 +16,14 @@ from earmark.detection.runtime import OnnxRuntime
 from earmark.networks.atst import AtstSettings
 from earmark.networks.beats import BeatsSettings
 from earmark.networks.crnn import CrnnSettings
-from earmark.networks.folder import load_network, save_network
+from earmark.networks.folder import count_macs, load_network, save_network
 from earmark.networks.frontend import LogMel
-from earmark.networks.network import FrozenSettings, Network
+from earmark.networks.network import FrozenSettings, Network, NetworkSettings
 from earmark.networks.published import NETWORKS
 from earmark.networks.runtime import TorchRuntime
 from earmark.networks.transformer import pooled
 from earmark.pretrained.cache import BUILTIN
+from earmark.training.operations import operations
 
 SOUND = torch.randn(3, RATE, generator=torch.Generator().manual_seed(0)) * torch.tensor(
     [[1], [1e-2], [1e-4]]
@@ -157,3 +158,8 @@ def test_an_ensemble_takes_the_mean_of_logits_by_label(cli, example):
     assert cli("detect", example, "--model", "builtin", "--model", "builtin") == cli(
         "detect", example
     )
+
+
+def test_thop_counts_the_convolutions_of_the_builtin_network():
+    network = Network(NetworkSettings(), 52).eval()
+    assert operations(network, 60)["macs_thop"] == pytest.approx(count_macs(network), rel=0.02)

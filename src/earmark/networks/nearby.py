@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool1d, logsigmoid, max_pool1d, softplus
+from torch.nn.functional import avg_pool1d, max_pool1d, softplus
 
 RAISED_CEILING = -2.0  # A logit. What was raised stays under it, and makes no event.
 
@@ -28,7 +28,7 @@ class Gate:
             raise ValueError("frames, power and smoothing must not be negative")
 
     def __call__(self, logits: Tensor) -> Tensor:
-        gated = logits + self.power * logsigmoid(_highest(logits, self.frames) - self.sure)
+        gated = logits - self.power * softplus(self.sure - _highest(logits, self.frames))
         return avg_pool1d(gated, 2 * self.smoothing + 1, 1, self.smoothing, count_include_pad=False)
 
 
