@@ -12,7 +12,15 @@ from earmark.errors import EarmarkError
 from earmark.pretrained.catalogue import MICROSOFT_BEATS, PUBLISHED
 
 BUILTIN = Path(__file__).parent.parent / "builtin"
-_TRAIN_EXTRA = ("torch", "lightning", "onnxscript", "safetensors", "pooch", "codecarbon", "thop")
+_TRAIN_EXTRA = (
+    "torch",
+    "lightning_fabric",
+    "onnxscript",
+    "safetensors",
+    "pooch",
+    "codecarbon",
+    "thop",
+)
 TIMEOUT_SECONDS = 30
 
 log = logging.getLogger("earmark")

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.fabric.strategies import DDPStrategy
+from lightning_fabric import Fabric
+from lightning_fabric.plugins.environments import LightningEnvironment
+from lightning_fabric.strategies import DDPStrategy
 
 from earmark.cores import in_threads
 from earmark.errors import EarmarkError
@@ -54,8 +54,7 @@ class Job:
 
 
 def make_fabric(settings: LoopSettings) -> Fabric:
-    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
     cuda = settings.device in ("auto", "cuda") and torch.cuda.is_available()
     precision: Any = "32-true"
     if settings.precision == "mixed" or (settings.precision == "auto" and cuda):
