@@ -153,3 +153,11 @@ def test_a_formula_stays_text(cli):
 def test_what_is_unclear_gets_a_message(cli, names, options, message):
     status, _, err = cli("summary", table(*((name, 0, 1, "x") for name in names)), *options)
     assert status == 2 and message in err
+
+
+def test_a_label_in_two_letter_cases_is_one_across_files_and_ambiguous_within_one(cli):
+    write("labels/20260314_021000.txt", "0\t6\tdog\n100\t106\tdog\n")
+    write("labels/20260314_022000.txt", "0\t6\tDog\n")
+    assert [row[1:3] for row in cells(cli("summary", "labels"))] == [["dog", "3"]]
+    write("labels/20260314_023000.txt", "0\t6\tDog\n7\t8\tdog\n")
+    assert "spellings 'dog', 'Dog'" in cli("summary", "labels").err

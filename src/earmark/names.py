@@ -191,6 +191,21 @@ def match_labels(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
+def twin_spellings(labels: Iterable[str]) -> list[str]:
+    """The labels that differ from another only in letter case or outer spaces."""
+    distinct = dict.fromkeys(labels)
+    counts = Counter(map(folded, distinct))
+    return [label for label in distinct if counts[folded(label)] > 1]
+
+
+def refuse_twins(labels: Iterable[str], where: object) -> None:
+    if twins := twin_spellings(labels):
+        raise EarmarkError(
+            f"{where} uses the spellings {some(twins)}. Spell them alike if they are one class, "
+            "or name them further apart."
+        )
+
+
 def pick_labels(wanted: str | Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
     """The `known` labels that a user asked for, in any letter case.
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from earmark.events import Events
 from earmark.formats import event_table, jams, json_table, label_studio, textgrid
 from earmark.formats.collector import Collector
 from earmark.formats.text import read_text, split_rows
-from earmark.names import find_files
+from earmark.names import find_files, folded, twin_spellings
 from earmark.times import microseconds
 
 LABEL_SUFFIXES = (".tsv", ".csv", ".txt", ".json", ".textgrid", ".jams", ".ann", ".lab")
@@ -115,6 +116,17 @@ def _read_json(data: object, into: Collector) -> None:
         json_table.read(data if isinstance(data, dict) else {"events": data}, into)
 
 
+def _spelt_alike(tables: Mapping[Path, Events]) -> Mapping[Path, Events]:
+    """Dog in one file and dog in another are spelt as most often, unless a file has both."""
+    if not twin_spellings(label for table in tables.values() for label in table.labels):
+        return tables
+    apart = {folded(label) for table in tables.values() for label in twin_spellings(table.labels)}
+    uses = Counter(label for table in tables.values() for label in table.label)
+    usual = {folded(label): label for label in sorted(uses, key=lambda k: (uses[k], k))}
+    spelling = {label: usual[folded(label)] for label in uses if folded(label) not in apart}
+    return {path: table.renamed({}, spelling) for path, table in tables.items()}
+
+
 def combine(tables: Mapping[Path, Events], problems: list[str] | None = None) -> Events:
     """One table from several. A recording's events must not come twice.
 
@@ -125,7 +137,7 @@ def combine(tables: Mapping[Path, Events], problems: list[str] | None = None) ->
         return next(iter(tables.values()))
     seen: dict[tuple[str, frozenset[str]], tuple[Path, list[tuple]]] = {}
     parts = []
-    for path, events in tables.items():
+    for path, events in _spelt_alike(tables).items():
         keep = np.ones(len(events), bool)
         # Some formats keep times to the millisecond only. Weak labels have none.
         times = np.nan_to_num(np.stack([events.onset, events.offset], axis=1), nan=-1)

@@ -1,6 +1,5 @@
 """Lining a reference up with estimates: recordings, classes and durations, and notes on each."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +17,7 @@ from earmark.metrics.estimates import (
 )
 from earmark.metrics.reference import Reference
 from earmark.metrics.reviewed import Piece, cut_events, cut_output, reviewed_pieces
-from earmark.names import folded, has_audio_suffix, match_labels, match_recordings
+from earmark.names import has_audio_suffix, match_labels, match_recordings, twin_spellings
 from earmark.spans import LARGE_OVERRUN
 from earmark.times import SECOND, microseconds
 
@@ -198,8 +197,7 @@ def note_coverage(estimate: Estimate, reference: Reference, notes: list[str]) ->
     pairs = match_labels(reference.labels, estimate.own_labels)
     if lacking := [label for label in reference.labels if label not in pairs]:
         notes.append(f"The estimate never detects {some(lacking)}, which count(s) as missed.")
-    counts = Counter(map(folded, reference.labels))
-    if twins := [label for label in reference.labels if counts[folded(label)] > 1]:
+    if twins := twin_spellings(reference.labels):
         notes.append(
             f"Both sides use each of the spellings {some(twins)}, so they are scored apart."
         )

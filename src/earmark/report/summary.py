@@ -11,7 +11,7 @@ import numpy as np
 from earmark.audio import stated_duration
 from earmark.errors import EarmarkError
 from earmark.metrics.inputs import as_events
-from earmark.names import find_recordings, pick_labels
+from earmark.names import find_recordings, pick_labels, refuse_twins
 from earmark.report.pairing import by_audio_names
 from earmark.report.starts import place
 from earmark.spans import covered, joined, union
@@ -48,6 +48,7 @@ def summarise(
     if per not in (None, "hour", "day", "night") or not 0 <= bout_gap <= 1e8:
         raise EarmarkError("Give hour, day or night, and a bout gap of 0 seconds or more.")
     table, files = as_events(events), {}
+    refuse_twins(table.label, "The table of events")
     lengths = dict(table.durations)
     if audio is not None:
         files = find_recordings([Path(audio)])

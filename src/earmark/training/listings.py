@@ -1,7 +1,6 @@
 """A source's files and labels, paired and checked, before any audio is decoded."""
 
 import logging
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from earmark.errors import EarmarkError, some
 from earmark.events import Events
 from earmark.formats.reading import combine, read_events, read_tables
 from earmark.formats.score_table import open_scores
-from earmark.names import find_recordings, folded, pair_names
+from earmark.names import find_recordings, folded, pair_names, refuse_twins
 from earmark.scores import Scores
 from earmark.training.recipe import DataSet, SourceSettings
 
@@ -54,31 +53,16 @@ def paired(tables: Mapping[Path, tuple[str, Events]], files: Collection[str]) ->
         path: (name, table if table.durations else replace(table, durations={name: None}))
         for path, (name, table) in tables.items()
     }
-    spelling = _one_spelling({path: table for path, (_, table) in tables.items()})
+    for path, (_, table) in tables.items():
+        refuse_twins(table.label, path)
     pairs: dict[str, str] = {}
     left = list(dict.fromkeys(name for _, table in tables.values() for name in table.durations))
     for _, table in tables.values():  # Two tables may name one recording differently.
         if len(table.durations) > 1:
             pairs |= pair_names(table.durations, files)
     pairs |= pair_names([name for name in left if name not in pairs], files)
-    events = combine({path: table.renamed(pairs, spelling) for path, (_, table) in tables.items()})
+    events = combine({path: table.renamed(pairs, {}) for path, (_, table) in tables.items()})
     return events.within(set(pairs.values())), len(left) - len(pairs)
-
-
-def _one_spelling(tables: Mapping[Path, Events]) -> dict[str, str]:
-    """Dog in one file and dog in another are one label, spelt as most often."""
-    uses: Counter[str] = Counter()
-    for path, table in tables.items():
-        own = Counter(table.label)
-        counts = Counter(map(folded, own))
-        if twice := [label for label in own if counts[folded(label)] > 1]:
-            raise EarmarkError(
-                f"{path} uses the spellings {some(twice)}. Spell them alike if they are one class, "
-                "or name them further apart."
-            )
-        uses += own
-    usual = {folded(label): label for label in sorted(uses, key=lambda k: (uses[k], k))}
-    return {label: usual[folded(label)] for label in uses}
 
 
 def read_data_set(
