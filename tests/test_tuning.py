@@ -117,3 +117,9 @@ def test_a_rate_of_false_alarms_holds_on_the_other_half_of_desed(desed):
     assert result["intersection_f1"].details["false_alarms"] / 10 / hours == pytest.approx(
         50, rel=0.2
     )
+
+
+@pytest.mark.parametrize(("allowed", "is_noted"), [(5, True), (18, False)])
+def test_a_rate_that_the_audio_is_too_short_to_show_gets_a_note(allowed, is_noted):
+    notes = earmark.tune(TRUTH, SCORES, grid="median", false_alarms=allowed).notes
+    assert any("already 18 an hour" in note for note in notes) == is_noted

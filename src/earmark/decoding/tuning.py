@@ -105,6 +105,13 @@ def tune(
     if not search.fold_count:
         notes.append("One recording or group cannot be cross-validated. The figure is optimistic.")
 
+    minutes = alignment.reference.durations.sum() / SECOND / 60
+    if options.false_alarms and options.false_alarms * minutes < 60 - 1e-6:
+        notes.append(
+            f"In {minutes:.1f} minutes, one false alarm is already {60 / minutes:.0f} an hour. So "
+            "the thresholds allow none here, and may miss much. Give more audio, or a higher rate."
+        )
+
     kinds = (
         ["shared", "per-class"][: 1 + bool(search.fold_count)] if sharing == "auto" else [sharing]
     )
