@@ -26,6 +26,7 @@ from earmark.pretrained.cache import BUILTIN
 from earmark.recipes.loading import load_recipe
 from earmark.training.finishing import Finishing
 from earmark.training.recipe import Recipe
+from earmark.training.starting import starting_model
 
 PITCH = {"low": 300, "high": 3000}
 TINY = """
@@ -168,6 +169,8 @@ def test_a_stopped_run_keeps_the_builtin_model_that_it_began_with(cli, data, mon
         assert cli(*command).status == 9
     kept = Path("model/training/builtin").rename("aside")
     assert "froze parts of an earlier builtin" in cli(*command).err
+    old = starting_model(Recipe(), "builtin", Path("data"), Path("model/training"))[1]
+    assert len(old.architecture["contexts"]) == 2  # As in release 0.2, which kept no copy.
     earlier = {
         name: np.asarray(abs(own)) for name, own in load_file(kept / "weights.safetensors").items()
     }

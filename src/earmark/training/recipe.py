@@ -112,6 +112,7 @@ class Recipe(Settings):
     loop: LoopSettings = LoopSettings()
     validation: ValidationSettings = ValidationSettings()
     decoder: Decoder | None = None  # Instead of a tuned one.
+    live_decoder: Decoder | None = None  # By default the same, if that is given.
     # The network sees 3 s each way, so long windows need to overlap only a little. A floor of 0
     # fades from one to the next.
     offline: Profile = Profile(window=60, hop=56, floor=0)

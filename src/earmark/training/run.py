@@ -32,13 +32,13 @@ from earmark.training.loop import Job, Selection, fit, make_fabric
 from earmark.training.operations import operations
 from earmark.training.recipe import Recipe
 from earmark.training.sources import Sources, model_labels
-from earmark.training.starting import find_model, first_network
+from earmark.training.starting import find_model, first_network, starting_model
 from earmark.training.targets import Framing
 from earmark.training.validation import Judge
 from earmark.training.workspace import (
+    RUN,
     RunRecord,
     as_stored,
-    builtin_of,
     publish,
     stored_record,
     workspace,
@@ -112,9 +112,7 @@ def _completed(
 ) -> tuple[Recipe, Path | None]:
     """The recipe with what it leaves open filled in, and the folder of the starting model."""
     name = given.start_from or ("none" if "network" in settings else "builtin")
-    builtin = builtin_of(output, needs_weights=name == "builtin" and bool(given.loop.frozen))
-    start = None if name == "none" else builtin if name == "builtin" else find_model(name, data)
-    like = Manifest.load((start or builtin) / MANIFEST)
+    start, like = starting_model(given, name, data, (output / RUN).parent)
     under: dict[str, Any] = {}
     if "network" not in settings:
         under = adapted(given, network_settings(like), like.offline.window, listings, gpu)

@@ -72,8 +72,8 @@ def listen(model: Model, sources: Sequence[HeldOut], most: int | None = None) ->
 def tuned(heard: Heard, recipe: Recipe, grid: str) -> tuple[Decoder, dict[str, Any]]:
     """A decoder, and its in-sample and cross-validated figures."""
     settings = recipe.validation
-    if recipe.decoder:
-        return recipe.decoder, {}
+    if given := (recipe.live_decoder if grid == "live" else None) or recipe.decoder:
+        return given, {}
     if not heard.has_times:  # Clip labels cannot tell how long a filter should be.
         return settings.plain or Decoder(default=Rule(method="hysteresis", length=0.2)), {}
     tuning = tune(

@@ -40,24 +40,6 @@ def stored_record(output: Path) -> RunRecord | None:
     return None
 
 
-def builtin_of(output: Path, needs_weights: bool) -> Path:
-    """The built-in model as it was when the run in `output` began.
-
-    Release 0.2 kept no copy. Its runs lack only frozen weights, as the architecture is the same.
-    """
-    folder = (output / RUN).parent
-    if not (folder / CHECKPOINT).exists():
-        return BUILTIN
-    if (folder / KEPT).is_dir():
-        return folder / KEPT
-    if needs_weights:
-        raise EarmarkError(
-            f"{output} froze parts of an earlier builtin. To go on, copy the folder "
-            f"src/earmark/builtin of Earmark 0.2 to {folder / KEPT}."
-        )
-    return BUILTIN
-
-
 @contextmanager
 def workspace(output: Path, record: RunRecord) -> Iterator[Path]:
     """The folder for a run's checkpoint, logs and cache. A run that never began leaves nothing."""
