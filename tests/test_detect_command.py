@@ -50,6 +50,8 @@ def test_a_terminal_gets_a_table_and_a_bar(example, tmp_path):
     text = os.read(leader, 1 << 16).decode()
     assert "Listening" in text and "speech" in text and "\t" not in text
     assert r"[red]\x1b[2Ja.flac" in text
+    subprocess.run([*command, "-o", tmp_path / "e.tsv"], stderr=follower, check=True)
+    assert "Wrote 3 event(s) of 1 recording(s)" in os.read(leader, 1 << 16).decode()
 
 
 @pytest.mark.parametrize(

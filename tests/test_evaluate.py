@@ -291,5 +291,5 @@ def test_a_wrong_call_gets_one_message(cli, files, arguments, message):
 
 
 def test_scores_in_the_references_place_are_named(cli, example):
-    assert "Wrote 3 event(s)" in cli("detect", example, "-o", "e.tsv", "--scores", "scores").err
+    cli("detect", example, "-o", "e.tsv", "--scores", "scores")
     assert "Give the reference first" in cli("evaluate", "scores", "e.tsv").err

@@ -180,7 +180,7 @@ def test_dcase2024_and_its_submission(cli, zenodo, monkeypatch):
     status, out, _ = cli("submit", "task4", "--check")
     assert status == 1 and len(out.splitlines()) == 3
     assert all(text in out for text in ("run3.output is missing", "27 classes", "word baseline"))
-    assert value(results, "runs/results", "psds1") > 0.15  # By chance, 0 and 0.05.
+    assert value(results, "runs/results", "psds1") > 0.5  # By chance, 0 and 0.05.
     assert value(results, "runs/results", "mpauc") > 0.5
 
 

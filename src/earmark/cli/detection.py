@@ -1,5 +1,6 @@
 """`earmark detect`."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -112,7 +113,7 @@ def detect(
                 plotted[name] = events
         if failed == len(files):  # An earlier result is worth more than an empty table.
             raise Exit(1)
-    if output and output != "-" and len(tasks) > failed:
+    if output and output != "-" and len(tasks) > failed and sys.stderr.isatty():
         printing.note(f"Wrote {found} event(s) of {len(tasks) - failed} recording(s) to {output}.")
     if plot and (drawn := {files[n]: own for n, own in plotted.items() if own is not None}):
         from earmark.report.timeline import write_timelines
