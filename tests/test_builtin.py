@@ -95,5 +95,5 @@ def test_its_quality_on_the_test_scenes(builtin, shared):
     folder = shared / "audio/scenes"
     scores = {path.name: builtin.score(path) for path in (folder / "audio").iterdir()}
     result = earmark.evaluate(folder / "events.tsv", scores, metrics="mpauc,psds1_macro")
-    assert result["mpauc"].value >= 0.75
+    assert result["mpauc"].value >= 0.79
     assert result["psds1_macro"].value >= 0.35

@@ -287,15 +287,3 @@ def test_the_loop_needs_no_decoder_and_no_table_library():
         "import earmark.training.loop, earmark.training.scene_source"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_distortion_bends_bands_and_changes_swings_within_its_limits():
-    torch.manual_seed(0)
-    ramp = torch.arange(32.0).expand(200, 4, 32)
-    moved = augmenting.distorted(ramp, LoopSettings(shifted_bands=1.5)) - ramp
-    assert 1.4 < moved.abs().max() <= 1.5001 and abs(moved.mean()) < 0.1
-    swings = ramp + torch.tensor([1.0, -1, 1, -1])[:, None]
-    changed = augmenting.distorted(swings, LoopSettings(contrast=0.2))
-    assert torch.allclose(changed.mean(1), ramp[:, 0], atol=1e-5)
-    sizes = (changed - ramp).abs()
-    assert (sizes.min(), sizes.max()) == pytest.approx((0.8, 1.2), abs=0.02)

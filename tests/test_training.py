@@ -26,7 +26,6 @@ from earmark.pretrained.cache import BUILTIN
 from earmark.recipes.loading import load_recipe
 from earmark.training.finishing import Finishing
 from earmark.training.recipe import Recipe
-from earmark.training.starting import starting_model
 
 PITCH = {"low": 300, "high": 3000}
 TINY = """
@@ -167,15 +166,9 @@ def test_a_stopped_run_keeps_the_builtin_model_that_it_began_with(cli, data, mon
     with monkeypatch.context() as patch:
         patch.setattr(Finishing, "export", lambda *_: sys.exit(9))
         assert cli(*command).status == 9
-    kept = Path("model/training/builtin").rename("aside")
-    assert "froze parts of an earlier builtin" in cli(*command).err
-    old = starting_model(Recipe(), "builtin", Path("data"), Path("model/training"))[1]
-    assert len(old.architecture["contexts"]) == 2  # As in release 0.2, which kept no copy.
-    earlier = {
-        name: np.asarray(abs(own)) for name, own in load_file(kept / "weights.safetensors").items()
-    }
-    save_file(earlier, kept / "weights.safetensors")
-    kept.rename("model/training/builtin")
+    kept = "model/training/builtin/weights.safetensors"
+    earlier = {name: np.asarray(abs(own)) for name, own in load_file(kept).items()}
+    save_file(earlier, kept)
     assert cli(*command).status == 0
     name = "backbone.collapse.0.weight"
     assert np.array_equal(load_file("model/weights.safetensors")[name], earlier[name])
@@ -224,7 +217,9 @@ def test_the_builtin_model_was_made_by_its_recipe(builtin):
     stored = builtin.manifest.provenance["recipe"]
     recipe = Recipe.parse(load_recipe("builtin", ["further"]), "builtin")
     stored = Recipe.parse(stored, "model.json")
-    for key in ("data", "scenes", "loop", "validation"):
+    for key in ("data", "scenes", "loop", "validation", "decoder", "live_decoder"):
         assert getattr(recipe, key) == getattr(stored, key)
     assert recipe.network == load_network(BUILTIN).settings
     assert (recipe.offline, recipe.live) == (builtin.manifest.offline, builtin.manifest.live)
+    assert builtin.decoder == recipe.decoder
+    assert earmark.load_model(profile="live").decoder == recipe.live_decoder

@@ -61,19 +61,6 @@ def warped(mel: Tensor) -> Tensor:
     return interpolate(run, (frames, bands), mode="bicubic", align_corners=True)[:, 0]
 
 
-def distorted(mel: Tensor, settings: LoopSettings) -> Tensor:
-    """Each example with its bands bent and its dynamics changed, as by another source or device."""
-    if not (settings.shifted_bands or settings.contrast):
-        return mel
-    count, _, bands = mel.shape
-    random = 2 * torch.rand(count, 1, 4, device=mel.device) - 1
-    band = torch.arange(bands, device=mel.device)
-    shift = interpolate(random[..., 1:], bands, mode="linear", align_corners=True)
-    origin = (band + settings.shifted_bands * shift).clamp(0, bands - 1)
-    mel = mel @ (1 - (origin - band[:, None]).abs()).clamp(min=0)
-    return mel + settings.contrast * random[..., :1] * (mel - mel.mean(1, keepdim=True))
-
-
 def masked(mel: Tensor, settings: LoopSettings) -> Tensor:
     """In half of the examples, a run of bands and one of frames become the example's mean."""
     if not (settings.masked_bands or settings.masked_frames):

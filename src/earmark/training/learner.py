@@ -126,7 +126,7 @@ class Learner(nn.Module):
             views = list(map(mixup, views))
         if torch.rand(()) < settings.warp_share:
             views = list(augmenting.warped(torch.cat(views)).chunk(len(views)))
-        return views[0], augmenting.masked(augmenting.distorted(views[-1], settings), settings)
+        return views[0], augmenting.masked(views[-1], settings)
 
     @torch.no_grad()
     def teach(self, steps_done: int) -> None:

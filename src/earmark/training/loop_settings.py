@@ -44,11 +44,9 @@ class LoopSettings:
     mixup: Literal["energies", "levels", "sum"] = "sum"
     mixup_alpha: float = 0.2
     warp_share: float = 0.0  # Batches in which 60 to 100% of the bands are stretched to fill all.
-    # The teacher does not see these six.
+    # The teacher does not see these four.
     gain_db: float = 0.0
     tone_db: float = 0.0
-    shifted_bands: float = 0.0  # The most that a band moves up or down, along a smooth curve.
-    contrast: float = 0.0  # The share by which a band's swings around its mean grow or shrink.
     masked_bands: int = 10  # The most that a mask hides, in half of the examples.
     masked_frames: int = 0  # Of the front end.
 

@@ -113,8 +113,8 @@ class Recipe(Settings):
     validation: ValidationSettings = ValidationSettings()
     decoder: Decoder | None = None  # Instead of a tuned one.
     live_decoder: Decoder | None = None  # By default the same, if that is given.
-    # The network sees 3 s each way, so long windows need to overlap only a little. A floor of 0
-    # fades from one to the next.
+    # The network sees a few seconds each way, so long windows need to overlap only a little.
+    # A floor of 0 fades from one to the next.
     offline: Profile = Profile(window=60, hop=56, floor=0)
     live: Profile = Profile(window=4, hop=0.4, look_ahead=0.4)
     baseline: str | None = None  # A model trained on this machine, to show its energy beside ours.

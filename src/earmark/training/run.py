@@ -112,7 +112,7 @@ def _completed(
 ) -> tuple[Recipe, Path | None]:
     """The recipe with what it leaves open filled in, and the folder of the starting model."""
     name = given.start_from or ("none" if "network" in settings else "builtin")
-    start, like = starting_model(given, name, data, (output / RUN).parent)
+    start, like = starting_model(name, data, (output / RUN).parent)
     under: dict[str, Any] = {}
     if "network" not in settings:
         under = adapted(given, network_settings(like), like.offline.window, listings, gpu)

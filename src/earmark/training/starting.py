@@ -1,7 +1,7 @@
 """The network that a run begins with."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,7 +10,6 @@ from earmark.detection.manifest import MANIFEST, Manifest
 from earmark.errors import EarmarkError
 from earmark.names import match_labels
 from earmark.networks.beats import BeatsSettings
-from earmark.networks.convnet import ConvNetSettings
 from earmark.networks.folder import load_network
 from earmark.networks.network import FrozenSettings, Network
 from earmark.pretrained.cache import BUILTIN, model_folder
@@ -24,26 +23,18 @@ def find_model(name: str, data: Path) -> Path:
     return data / name if inside else model_folder(name)
 
 
-def starting_model(
-    recipe: Recipe, name: str, data: Path, run: Path
-) -> tuple[Path | None, Manifest]:
+def starting_model(name: str, data: Path, run: Path) -> tuple[Path | None, Manifest]:
     """The folder to take weights from, and the model whose shape is the default.
 
     A stopped `run` goes on with the built-in model that it began with.
     """
     if name not in ("builtin", "none"):
-        return (folder := find_model(name, data)), Manifest.load(folder / MANIFEST)
-    stopped = (run / CHECKPOINT).exists()
-    folder = run / KEPT if stopped and (run / KEPT).is_dir() else BUILTIN
-    like = Manifest.load(folder / MANIFEST)
-    if stopped and folder == BUILTIN:  # Release 0.2 kept no copy. Its shape was the default one.
-        if name == "builtin" and recipe.loop.frozen:
-            raise EarmarkError(
-                "This run froze parts of an earlier builtin, which its checkpoint lacks. To go "
-                f"on, copy the folder src/earmark/builtin of Earmark 0.2 to {run / KEPT}."
-            )
-        like = like.changed(architecture=asdict(ConvNetSettings()))
-    return folder if name == "builtin" else None, like
+        folder = find_model(name, data)
+    elif (run / CHECKPOINT).exists() and (run / KEPT).is_dir():
+        folder = run / KEPT
+    else:
+        folder = BUILTIN
+    return None if name == "none" else folder, Manifest.load(folder / MANIFEST)
 
 
 def first_network(
