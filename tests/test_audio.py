@@ -130,3 +130,26 @@ def test_nan_samples_are_reported_and_silent():
 def test_bad_arrays(samples, rate, message):
     with pytest.raises(EarmarkError, match=message):
         list(AudioStream.from_array(samples, rate).resampled(16000))
+
+
+def test_an_ogg_file_that_ends_with_an_empty_packet_as_vlc_writes_it(tmp_path):
+    def sealed(page):
+        crc = 0
+        for byte in page[:22] + bytes(4) + page[26:]:
+            crc ^= byte << 24
+            for _ in range(8):
+                crc = (crc << 1) ^ (0x104C11DB7 * (crc >> 31))
+        return page[:22] + crc.to_bytes(4, "little") + page[26:]
+
+    sound = np.random.default_rng(0).uniform(-0.1, 0.1, (48000, 2))
+    with av.open(path := tmp_path / "a.ogg", "w") as container:
+        fill = add_sound(container, sound, 48000, "vorbis")
+        container.streams.audio[0].options = {"strict": "experimental"}
+        fill()
+    whole, before = path.read_bytes(), read_audio(path, 48000)
+    start = whole.rindex(b"OggS\0")
+    head, last = whole[:start], whole[start:]
+    number = int.from_bytes(last[18:22], "little") + 1
+    empty = last[:18] + number.to_bytes(4, "little") + bytes(4) + b"\1\0"
+    path.write_bytes(head + sealed(last[:5] + b"\0" + last[6:]) + sealed(empty))
+    assert np.array_equal(read_audio(path, 48000)[: len(before)], before)

@@ -164,7 +164,7 @@ def _open(path: Path) -> InputContainer:
     if path.suffix.lower() == ".wav":
         # Large packets are read faster. But FFmpeg searches the first ones for other codecs,
         # which would take as long as detecting in a short file.
-        packet = min(max(path.stat().st_size >> 7, 1 << 12), 1 << 18)
+        packet = min(max(path.stat().st_size >> 7, 1 << 14), 1 << 18)
         options |= {"max_size": str(packet), "max_probe_packets": "1"}
     # An absolute path cannot be mistaken for an address, as "12:30.wav" would be.
     return av.open(str(path.absolute()), options=options, metadata_errors="replace")
@@ -222,6 +222,8 @@ def _lead_in(container: InputContainer) -> Iterator[Block]:
 
 def decoded_frames(container: InputContainer) -> Iterator[AudioFrame]:
     for packet in container.demux(audio=0):
+        if not packet.size and packet.pts is not None:  # VLC ends an Ogg file with an empty one.
+            continue
         try:
             yield from packet.decode()  # type: ignore[misc]
         except av.InvalidDataError:
