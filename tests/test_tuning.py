@@ -92,11 +92,13 @@ def test_the_command_tunes_a_model_folder_and_keeps_its_other_rules(cli, grid, p
     truth.write("ref.tsv")
     write_scores("scores", scores)
     shutil.copytree(BUILTIN, "model")
+    before = Decoder(labels=dict.fromkeys(("dog", "crow"), earmark.Rule(threshold=0.123)))
+    before.save(f"model/decoder-{profile}.json")
     status, out, _ = cli("tune", "ref.tsv", "scores", "--grid", grid, "-o", "model")
     assert status == 0 and "cross-validated" in out
     printed = cli("tune", "ref.tsv", "scores", "--grid", grid, "-o", "d.json", "--json").json
     assert Decoder.load("d.json") == Decoder(**printed["decoder"])
-    before, after = (earmark.load_model(m, profile=profile).decoder for m in ("builtin", "model"))
+    after = earmark.load_model("model", profile=profile).decoder
     assert after.labels["dog"] == Decoder.load("d.json").labels["Dog"] != before.labels["dog"]
     assert after.labels["dog"].method == method and after.labels["crow"] == before.labels["crow"]
     assert cli("tune", "ref.tsv", "scores", "-o", "ref.tsv").status == 2
