@@ -8,7 +8,9 @@ import pytest
 from helpers import CODECS, add_sound, bursts, loudness_model, times, write, write_audio
 
 from earmark import AudioError, EarmarkError, EarmarkWarning
-from earmark.audio import AudioStream, read_audio, read_duration
+from earmark.audio import AudioStream, read_audio, read_duration, read_tags
+from earmark.clock import from_tags
+from earmark.pipe import piped
 
 
 def assert_one_burst(events, onset, offset):
@@ -132,7 +134,9 @@ def test_bad_arrays(samples, rate, message):
         list(AudioStream.from_array(samples, rate).resampled(16000))
 
 
-def test_an_ogg_file_that_ends_with_an_empty_packet_as_vlc_writes_it(tmp_path):
+def ogg_as_vlc_writes_it(path, codec, seconds=1, tracks=1):
+    """Ends each track with a page of one empty packet. Gives the samples from before that."""
+
     def sealed(page):
         crc = 0
         for byte in page[:22] + bytes(4) + page[26:]:
@@ -141,15 +145,61 @@ def test_an_ogg_file_that_ends_with_an_empty_packet_as_vlc_writes_it(tmp_path):
                 crc = (crc << 1) ^ (0x104C11DB7 * (crc >> 31))
         return page[:22] + crc.to_bytes(4, "little") + page[26:]
 
-    sound = np.random.default_rng(0).uniform(-0.1, 0.1, (48000, 2))
-    with av.open(path := tmp_path / "a.ogg", "w") as container:
-        fill = add_sound(container, sound, 48000, "vorbis")
-        container.streams.audio[0].options = {"strict": "experimental"}
-        fill()
-    whole, before = path.read_bytes(), read_audio(path, 48000)
-    start = whole.rindex(b"OggS\0")
-    head, last = whole[:start], whole[start:]
-    number = int.from_bytes(last[18:22], "little") + 1
-    empty = last[:18] + number.to_bytes(4, "little") + bytes(4) + b"\1\0"
-    path.write_bytes(head + sealed(last[:5] + b"\0" + last[6:]) + sealed(empty))
+    sound = np.random.default_rng(0).uniform(-0.1, 0.1, (48000 * seconds, 2))
+    with av.open(path, "w") as container:
+        fills = [add_sound(container, sound, 48000, codec) for _ in range(tracks)]
+        for stream in container.streams.audio:
+            stream.cctx.options = {"strict": "experimental"}
+        for fill in fills:
+            fill()
+    before = read_audio(path, 48000)
+    pages, endings = [b"OggS\0" + rest for rest in path.read_bytes().split(b"OggS\0")[1:]], []
+    for index, page in enumerate(pages):
+        if page[5] & 4:  # The flag of a track's last page.
+            number = int.from_bytes(page[18:22], "little") + 1
+            endings.append(sealed(page[:18] + number.to_bytes(4, "little") + bytes(4) + b"\1\0"))
+            pages[index] = sealed(page[:5] + bytes([page[5] - 4]) + page[6:])
+    assert len(endings) == tracks
+    path.write_bytes(b"".join(pages + endings))
+    return before
+
+
+@pytest.mark.parametrize("tracks", [1, 2])
+@pytest.mark.parametrize("codec", ["vorbis", "libopus", "flac"])
+def test_an_ogg_file_that_ends_with_an_empty_packet_as_vlc_writes_it(tmp_path, codec, tracks):
+    before = ogg_as_vlc_writes_it(path := tmp_path / "a.ogg", codec, tracks=tracks)
     assert np.array_equal(read_audio(path, 48000)[: len(before)], before)
+
+
+@pytest.mark.parametrize("codec", ["vorbis", "libopus"])
+def test_ogg_files_from_vlc_may_be_joined_and_piped(tmp_path, codec):
+    parts = [tmp_path / "a.ogg", tmp_path / "b.ogg"]
+    for part in parts:
+        ogg_as_vlc_writes_it(part, codec)
+    (both := tmp_path / "both.ogg").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert read_duration(both) == pytest.approx(2, abs=0.1)
+    with both.open("rb") as pipe:
+        heard = np.concatenate(list(piped(pipe).resampled(48000)))
+    assert np.array_equal(heard, read_audio(both, 48000))
+
+
+@pytest.mark.parametrize("lost", [70_000, 200_000])
+def test_a_damaged_stretch_of_an_ogg_file_is_not_taken_for_an_empty_packet(tmp_path, lost):
+    ogg_as_vlc_writes_it(path := tmp_path / "a.ogg", "libopus", seconds=40)
+    whole = path.read_bytes()
+    assert len(whole) > lost + 100_000
+    path.write_bytes(whole[:50_000] + bytes(lost) + whole[50_000 + lost :])
+    with pytest.raises(AudioError, match="damaged"):
+        read_audio(path, 48000)
+
+
+@pytest.mark.parametrize("codec", ["pcm_s16le", "pcm_s24le"])
+def test_a_tag_in_windows_1252_harms_neither_the_sound_nor_the_start_time(tmp_path, codec):
+    with av.open(path := tmp_path / "a.wav", "w") as container:
+        container.metadata["comment"] = "Recorded at 02:10:00 14/03/2026 (UTC) at the cafX"
+        add_sound(container, bursts(3, [(1, 2)]), 16000, codec)()
+    path.write_bytes(path.read_bytes().replace(b"cafX", "café".encode("cp1252")))
+    assert times(loudness_model().detect(path)) == [(1, 2)]
+    with path.open("rb") as pipe:
+        assert times(loudness_model().detect(piped(pipe))) == [(1, 2)]
+    assert from_tags(read_tags(path)).isoformat() == "2026-03-14T02:10:00+00:00"

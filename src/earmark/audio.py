@@ -16,7 +16,7 @@ from av.container import InputContainer
 from numpy.typing import ArrayLike
 
 from earmark.errors import AudioError, EarmarkError, EarmarkWarning
-from earmark.truncation import ends_early, is_cut_off
+from earmark.truncation import LONGEST_OGG_PAGE, ends_early, is_cut_off
 
 BLOCK_SAMPLES = 1 << 17
 SHORT_BYTES = 1 << 22
@@ -167,7 +167,7 @@ def _open(path: Path) -> InputContainer:
         packet = min(max(path.stat().st_size >> 7, 1 << 14), 1 << 18)
         options |= {"max_size": str(packet), "max_probe_packets": "1"}
     # An absolute path cannot be mistaken for an address, as "12:30.wav" would be.
-    return av.open(str(path.absolute()), options=options, metadata_errors="replace")
+    return av.open(str(path.absolute()), options=options)
 
 
 def mono(samples: np.ndarray, channel: int | None, name: str) -> np.ndarray:
@@ -213,22 +213,47 @@ def _form(frame: AudioFrame) -> tuple[int, str, str]:
 def _lead_in(container: InputContainer) -> Iterator[Block]:
     """Silence for the time before a video's sound begins, so that times match the picture."""
     stream = container.streams.audio[0]
-    if container.streams.video and stream.start_time and stream.time_base and stream.codec_context:
+    if container.streams.video and stream.start_time and stream.time_base and stream.cctx:
         late = stream.start_time * stream.time_base - (container.start_time or 0) / av.time_base
-        count = round(late * stream.sample_rate) if late < LONGEST_LEAD_IN else 0
+        rate = stream.cctx.sample_rate
+        count = round(late * rate) if late < LONGEST_LEAD_IN else 0
         for start in range(0, count, BLOCK_SAMPLES):
-            yield Block(np.zeros(min(BLOCK_SAMPLES, count - start), np.float32), stream.sample_rate)
+            yield Block(np.zeros(min(BLOCK_SAMPLES, count - start), np.float32), rate)
 
 
 def decoded_frames(container: InputContainer) -> Iterator[AudioFrame]:
-    for packet in container.demux(audio=0):
-        if not packet.size and packet.pts is not None:  # VLC ends an Ogg file with an empty one.
-            continue
+    for packet in _packets(container):
         try:
-            yield from packet.decode()  # type: ignore[misc]
+            yield from packet.decode()
         except av.InvalidDataError:
             if container.format.name != "mp3":  # Sound MP3 files hold stray tags.
                 raise
+
+
+def _packets(container: InputContainer) -> Iterator[av.Packet[av.AudioStream]]:
+    """The sound's packets, without the empty one that ends each track of an Ogg file from VLC.
+
+    FFmpeg passes that packet on for FLAC and Speex. For Vorbis and Opus it raises the same error
+    as for a damaged stretch longer than any page. So reading goes on after such an error, and the
+    error stands if the next packet lies that far ahead.
+    """
+    empty_packets = len(container.streams) if container.format.name == "ogg" else 0
+    position = 0  # Of the last packet, in bytes.
+    errors: list[av.InvalidDataError] = []  # Since the last packet.
+    while len(errors) <= empty_packets:
+        try:
+            for packet in container.demux(audio=0):
+                if errors and packet.pos and packet.pos > position + LONGEST_OGG_PAGE:
+                    break
+                position, errors = packet.pos or position, []
+                # PyAV's own last packet, which flushes the decoder, is empty and has no time.
+                if packet.size or packet.pts is None:
+                    yield packet
+            break
+        except av.InvalidDataError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def _file_frames(container: InputContainer, path: Path) -> Iterator[AudioFrame]:

@@ -57,7 +57,7 @@ def _through_ffmpeg(head: bytes, pipe: Any, channel: int | None) -> Iterator[Blo
     options = {"probesize": "2048", "max_probe_packets": "1", "max_size": "4096"}
     options["protocol_whitelist"] = "none"
     try:
-        with av.open(file, "r", None, options, metadata_errors="replace") as container:
+        with av.open(file, "r", None, options) as container:
             if not container.streams.audio:
                 raise AudioError("The stream has no sound track.")
             yield from as_blocks(decoded_frames(container), None, channel, "The stream")

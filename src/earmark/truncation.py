@@ -7,7 +7,7 @@ from av.audio.frame import AudioFrame
 from av.container import InputContainer
 
 SLACK_SECONDS = 0.25  # Codecs' delay and padding.
-_LONGEST_OGG_PAGE = 65307
+LONGEST_OGG_PAGE = 65307  # Bytes.
 _UNKNOWN_WAV_SIZE = 0x7FFF0000  # Programs that write to a pipe put about 2 or 4 GiB.
 
 
@@ -26,7 +26,7 @@ def is_cut_off(path: Path) -> bool:
                 and min(stated + at + 8, int.from_bytes(head[4:8], "little")) > size + at + 8
             )
         if head.startswith(b"OggS"):
-            file.seek(max(0, size - _LONGEST_OGG_PAGE))
+            file.seek(max(0, size - LONGEST_OGG_PAGE))
             tail = file.read()
             page = tail[tail.rfind(b"OggS\0") :]
             return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])

@@ -34,7 +34,7 @@ def make_media(path: Path, columns_a_second: float) -> Media:
             "libmp3lame", 16000 if low else MP3_RATE, options, layout="mono"
         )
         assert isinstance(stream, av.AudioStream)
-        stream.bit_rate = 32000 if low else MP3_BITS
+        stream.cctx.bit_rate = 32000 if low else MP3_BITS
 
         def encoding() -> Iterator[np.ndarray]:
             for block in filter(len, audio.resampled(rate)):
