@@ -46,7 +46,7 @@ class AudioStream:
         self._blocks = blocks
 
     @classmethod
-    def from_file(cls, path: Path, channel: int | None = None) -> "AudioStream":
+    def from_file(cls, path: Path, channel: int | None = None) -> AudioStream:
         """The mean of the file's channels, or one `channel`, counted from 1."""
         is_short = path.is_file() and path.stat().st_size < SHORT_BYTES
         return cls(_file_blocks(path, channel), str(path), is_short)
@@ -54,7 +54,7 @@ class AudioStream:
     @classmethod
     def from_array(
         cls, samples: ArrayLike, sample_rate: float, channel: int | None = None
-    ) -> "AudioStream":
+    ) -> AudioStream:
         """Floats at a full scale of 1, or PCM integers. The longer of two axes is time."""
         array = np.asarray(samples)
         if array.ndim not in (1, 2) or not (array.dtype.kind == "f" or array.dtype in _PCM):
@@ -145,7 +145,7 @@ def stated_duration(path: Path) -> float:
     try:
         with _open(path) as container:
             return (container.duration or 0) / av.time_base
-    except (av.FFmpegError, OSError):
+    except av.FFmpegError, OSError:
         return 0.0
 
 
@@ -155,7 +155,7 @@ def read_tags(path: Path) -> dict[str, str]:
         with _open(path) as container:
             tables = [container.metadata, *(stream.metadata for stream in container.streams.audio)]
             return {key.lower(): text for table in reversed(tables) for key, text in table.items()}
-    except (av.FFmpegError, OSError):
+    except av.FFmpegError, OSError:
         return {}
 
 

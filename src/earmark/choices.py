@@ -34,7 +34,7 @@ class Choice:
         facts = __version__, files, described, model.labels, self.loading
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
-    def for_workers(self, model: Model) -> "Choice":
+    def for_workers(self, model: Model) -> Choice:
         """With paths that do not depend on the folder that a process is in."""
         named = [name for name in self.models if name == "builtin" or published_name(name)]
         models = tuple(

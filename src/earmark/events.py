@@ -69,7 +69,7 @@ class Events:
     @classmethod
     def from_rows(
         cls, rows: Iterable[Sequence[Any]], durations: Mapping[str, float | None] | None = None
-    ) -> "Events":
+    ) -> Events:
         """From tuples of recording, onset, offset, label and, if wanted, confidence."""
         events = [Event(*row) for row in rows]
         recording, onset, offset, label, confidence = (
@@ -80,7 +80,7 @@ class Events:
         return cls(recording, onset, offset, label, extra, durations or {})
 
     @classmethod
-    def concatenate(cls, tables: Sequence["Events"]) -> "Events":
+    def concatenate(cls, tables: Sequence[Events]) -> Events:
         if not tables:
             return cls.from_rows([])
         kinds = {name: column.dtype for table in tables for name, column in table.extra.items()}
@@ -128,7 +128,7 @@ class Events:
             return str(self.extra["_origin"][row])
         return f"event {row + 1} ({self.label[row]!r} in {self.recording[row]!r})"
 
-    def select(self, rows: Any, durations: Mapping[str, float | None] | None = None) -> "Events":
+    def select(self, rows: Any, durations: Mapping[str, float | None] | None = None) -> Events:
         """The rows picked by a mask or by indices, covering `durations` or the same recordings."""
         return Events(
             self.recording[rows],
@@ -141,12 +141,12 @@ class Events:
             self.reviewed,
         )
 
-    def within(self, recordings: Container[str]) -> "Events":
+    def within(self, recordings: Container[str]) -> Events:
         rows = np.array([name in recordings for name in self.recording], bool)
         kept = self.select(rows, {n: s for n, s in self.durations.items() if n in recordings})
         return replace(kept, reviewed={n: s for n, s in self.reviewed.items() if n in recordings})
 
-    def renamed(self, recordings: Mapping[str, str], labels: Mapping[str, str]) -> "Events":
+    def renamed(self, recordings: Mapping[str, str], labels: Mapping[str, str]) -> Events:
         """With other names for those recordings and labels that the mappings have."""
         return Events(
             np.array([recordings.get(name, name) for name in self.recording], object),
@@ -165,7 +165,7 @@ class Events:
             rows[name].append(row)
         return rows
 
-    def by_recording(self) -> Iterator[tuple[str, "Events"]]:
+    def by_recording(self) -> Iterator[tuple[str, Events]]:
         for name, rows in self.rows_by_recording().items():
             yield name, self.select(rows, {name: self.durations[name]})
 
@@ -175,7 +175,7 @@ class Events:
     def __iter__(self) -> Iterator[Event]:
         confidence = [None] * len(self) if self.confidence is None else self.confidence.tolist()
         times = self.onset.tolist(), self.offset.tolist()
-        return map(Event, self.recording, *times, self.label, confidence)
+        return map(Event, self.recording, *times, self.label, confidence, strict=True)
 
     def __getitem__(self, row: int) -> Event:
         return next(iter(self.select([row], {})))
@@ -193,7 +193,7 @@ class Events:
 
         return events_html(self)
 
-    def to_pandas(self) -> "pandas.DataFrame":
+    def to_pandas(self) -> pandas.DataFrame:
         """One row an event. `attrs["durations"]` keeps the recordings that have none."""
         import pandas
 
@@ -202,7 +202,7 @@ class Events:
         return frame
 
     @staticmethod
-    def from_pandas(frame: "pandas.DataFrame") -> "Events":
+    def from_pandas(frame: pandas.DataFrame) -> Events:
         """From a frame whose columns are named as in any label table that Earmark reads."""
         from earmark.formats.event_table import from_frame
 

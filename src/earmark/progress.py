@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-Advance = Callable[[float], None]
+type Advance = Callable[[float], None]
 # It is given a way to find the total, which it calls only if it shows anything.
-Progress = Callable[[Callable[[], float]], AbstractContextManager[Advance]]
+type Progress = Callable[[Callable[[], float]], AbstractContextManager[Advance]]
 
 
 def unshown(total: Callable[[], float]) -> AbstractContextManager[Advance]:

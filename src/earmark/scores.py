@@ -56,13 +56,13 @@ class Scores:
             )
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Scores"]) -> "Scores":
+    def concatenate(cls, parts: Sequence[Scores]) -> Scores:
         """Join consecutive stretches of one recording."""
         edges = np.concatenate([parts[0].edges[:1], *(part.edges[1:] for part in parts)])
         return cls(np.concatenate([part.values for part in parts]), parts[0].labels, edges=edges)
 
     @classmethod
-    def from_frames(cls, table: np.ndarray, labels: Sequence[str]) -> "Scores":
+    def from_frames(cls, table: np.ndarray, labels: Sequence[str]) -> Scores:
         """From rows of onset, offset and a score for each label."""
         for frame in np.flatnonzero(np.abs(table[1:, 0] - table[:-1, 1]) > 1e-3)[:1]:
             raise EarmarkError(
@@ -81,7 +81,7 @@ class Scores:
     def duration(self) -> float:
         return float(self.edges[-1])
 
-    def select(self, labels: Sequence[str]) -> "Scores":
+    def select(self, labels: Sequence[str]) -> Scores:
         columns = [self.labels.index(label) for label in labels]
         return Scores(self.values[:, columns], labels, edges=self.edges)
 
@@ -99,7 +99,7 @@ class Scores:
 
         return scores_html(self)
 
-    def to_pandas(self) -> "pandas.DataFrame":
+    def to_pandas(self) -> pandas.DataFrame:
         """The layout of DCASE and `sed_scores_eval`: onset, offset, then a column a label."""
         import pandas
 
@@ -107,7 +107,7 @@ class Scores:
         return pandas.DataFrame(table, columns=["onset", "offset", *self.labels])
 
     @classmethod
-    def from_pandas(cls, frame: "pandas.DataFrame") -> "Scores":
+    def from_pandas(cls, frame: pandas.DataFrame) -> Scores:
         if list(frame.columns[:2]) != ["onset", "offset"]:
             raise EarmarkError("A frame of scores must begin with the columns onset and offset.")
         return cls.from_frames(frame.to_numpy(float), list(frame.columns[2:]))
@@ -119,7 +119,7 @@ class LazyScores(Mapping[str, Scores]):
     def __init__(self, makers: Mapping[str, Callable[[], Scores]]) -> None:
         self._makers = makers
 
-    def renamed(self, names: Mapping[str, str]) -> "LazyScores":
+    def renamed(self, names: Mapping[str, str]) -> LazyScores:
         """Only the recordings that `names` has, by their new names."""
         return LazyScores({new: self._makers[old] for old, new in names.items()})
 

@@ -12,7 +12,7 @@ from earmark.names import folded
 from earmark.spans import joined
 from earmark.times import SECOND, microseconds
 
-Opinion = dict[str, np.ndarray]  # By label, rows of onset and offset that do not touch.
+type Opinion = dict[str, np.ndarray]  # By label, rows of onset and offset that do not touch.
 WEAK = (-2 * SECOND, -SECOND)  # A weak label is a span before the recording, and is voted on alike.
 _STATUSES = ("", "unreviewed", "accepted", "rejected")
 

@@ -59,7 +59,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _earmark(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, description="Print the version.")
     ] = False,
 ) -> None:
     """Find which sounds occur in a recording, and when."""

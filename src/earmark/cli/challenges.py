@@ -13,12 +13,14 @@ def data(
     name: Annotated[
         str,
         Argument(
-            help="dcase2017-task2, dcase2017-task3, dcase2017-task4, desed, maestro, "
+            description="dcase2017-task2, dcase2017-task3, dcase2017-task4, desed, maestro, "
             "dcase2024-evaluation or realdesed."
         ),
     ],
     folder: Annotated[Path, Argument(metavar="DIR")],
-    check: Annotated[bool, Option("--check", help="Download nothing. Check your copy.")] = False,
+    check: Annotated[
+        bool, Option("--check", description="Download nothing. Check your copy.")
+    ] = False,
 ) -> None:
     """Download a public data set, and list what the folder still lacks."""
     from earmark.datasets import getting
@@ -37,16 +39,22 @@ def data(
 def submit(
     folders: Annotated[
         list[Path],
-        Argument(help="Three models, or the folder from `earmark train --runs 3`."),
+        Argument(description="Three models, or the folder from `earmark train --runs 3`."),
     ],
-    audio: Annotated[Path | None, Option(help="The evaluation set.")] = None,
-    about: Annotated[Path | None, Option(help="A YAML file: the label, name and authors.")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="The task's folder.")] = None,
-    report: Annotated[Path | None, Option(help="The technical report, a PDF.")] = None,
-    baseline: Annotated[
-        Path | None, Option(help="The baseline trained on this machine, for its energy.")
+    audio: Annotated[Path | None, Option(description="The evaluation set.")] = None,
+    about: Annotated[
+        Path | None, Option(description="A YAML file: the label, name and authors.")
     ] = None,
-    check: Annotated[bool, Option("--check", help="Only check the task's folder given.")] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", description="The task's folder.")
+    ] = None,
+    report: Annotated[Path | None, Option(description="The technical report, a PDF.")] = None,
+    baseline: Annotated[
+        Path | None, Option(description="The baseline trained on this machine, for its energy.")
+    ] = None,
+    check: Annotated[
+        bool, Option("--check", description="Only check the task's folder given.")
+    ] = False,
 ) -> None:
     """Add a system to a DCASE 2024 Task 4 package, and check it. Exits with 1 on problems."""
     from earmark.pretrained.cache import need_train_extra

@@ -12,26 +12,36 @@ if TYPE_CHECKING:
     from earmark.decoding.tuning import Tuning
 
 ScoresPath = Annotated[
-    Path, Argument(metavar="SCORES", help="A folder of frame scores, or one file.")
+    Path, Argument(metavar="SCORES", description="A folder of frame scores, or one file.")
 ]
 
 
 @options.passing_on(
     {
         "durations": options.Durations,
-        "metric": Annotated[str | None, Option(help="What to tune for.", show_default="psds1")],
+        "metric": Annotated[
+            str | None, Option(description="What to tune for.", show_default="psds1")
+        ],
         "false_alarms": Annotated[
             float | None,
-            Option(help="Set thresholds for at most this many an hour in each class, not for F1."),
+            Option(
+                description="Set thresholds for at most this many an hour in each class, "
+                "not for F1."
+            ),
         ],
         "sharing": Annotated[
             Literal["auto", "shared", "per-class"] | None,
             Option(
-                help="One rule for all classes, or one each.", show_default="by cross-validation"
+                description="One rule for all classes, or one each.",
+                show_default="by cross-validation",
             ),
         ],
-        "folds": Annotated[int | None, Option(help="Of cross-validation.", show_default="5")],
-        "seed": Annotated[int | None, Option(help="Of the split into folds.", show_default="0")],
+        "folds": Annotated[
+            int | None, Option(description="Of cross-validation.", show_default="5")
+        ],
+        "seed": Annotated[
+            int | None, Option(description="Of the split into folds.", show_default="0")
+        ],
         "metadata": options.Metadata,
         "group": options.Group,
         "label_column": options.LabelColumn,
@@ -43,10 +53,14 @@ ScoresPath = Annotated[
 def tune(
     reference: options.ReferencePath,
     scores: ScoresPath,
-    output: Annotated[Path, Option("--output", "-o", help="A .json file, or a model folder.")],
+    output: Annotated[
+        Path, Option("--output", "-o", description="A .json file, or a model folder.")
+    ],
     grid: Annotated[
         Literal["wide", "standard", "median", "live"],
-        Option(help="The rules to try. In a model folder, live sets the live profile's decoder."),
+        Option(
+            description="The rules to try. In a model folder, live sets the live profile's decoder."
+        ),
     ] = "wide",
     json: options.Json = False,
     **settings: Any,
@@ -76,7 +90,7 @@ def tune(
         _show(result)
 
 
-def _show(result: "Tuning") -> None:
+def _show(result: Tuning) -> None:
     rows = [
         (kind + " (chosen)" * (kind == result.sharing), *map(printing.figure, values.values()))
         for kind, values in result.figures.items()
@@ -87,7 +101,9 @@ def _show(result: "Tuning") -> None:
     for label, rule in result.decoder.labels.items():
         limits = (rule.absolute, rule.relative) if rule.method == "boxes" else (None, None)
         numbers = (rule.length, *limits, rule.threshold, result.false_alarms[label])
-        rules.append((label, rule.method, *map(printing.figure, numbers, (2, 2, 2, 3, 1))))
+        rules.append(
+            (label, rule.method, *map(printing.figure, numbers, (2, 2, 2, 3, 1), strict=True))
+        )
     header = ["label", "method", "length", "absolute", "relative", "threshold", "false alarms/h"]
     printing.table(header, rules, left=2)
 
@@ -99,7 +115,7 @@ def decode(
     output: options.Output = None,
     format: options.Format = None,
     scores: Annotated[
-        Path | None, Option(help="Also write the post-processed scores into this folder.")
+        Path | None, Option(description="Also write the post-processed scores into this folder.")
     ] = None,
 ) -> None:
     """Turn stored frame scores into events."""

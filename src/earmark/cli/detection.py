@@ -19,34 +19,42 @@ FILES_PLOTTED = 6
 
 
 def detect(
-    audio: Annotated[list[Path], Argument(help="Audio or video files, or folders of them.")],
+    audio: Annotated[list[Path], Argument(description="Audio or video files, or folders of them.")],
     model: options.Models = None,
     output: options.Output = None,
     format: options.Format = None,
-    scores: Annotated[Path | None, Option(help="Also write frame scores into this folder.")] = None,
+    scores: Annotated[
+        Path | None, Option(description="Also write frame scores into this folder.")
+    ] = None,
     score_format: Annotated[
-        Literal["tsv", "npz"], Option(help="npz is binary: a third of the size, and quicker.")
+        Literal["tsv", "npz"],
+        Option(description="npz is binary: a third of the size, and quicker."),
     ] = "tsv",
-    plot: Annotated[Path | None, Option(help="Also draw the events into this PNG file.")] = None,
+    plot: Annotated[
+        Path | None, Option(description="Also draw the events into this PNG file.")
+    ] = None,
     labels: options.Labels = None,
     threshold: options.Threshold = None,
     decoder: options.DecoderFile = None,
     channel: options.Channel = None,
     hop: options.Hop = None,
-    stitch: Annotated[Literal["mean", "max"] | None, Option(help="How windows combine.")] = None,
+    stitch: Annotated[
+        Literal["mean", "max"] | None, Option(description="How windows combine.")
+    ] = None,
     profile: options.Profile = "offline",
     device: options.Device = "cpu",
     runtime: Annotated[
         Literal["onnx", "torch"] | None,
-        Option(help="By default, onnx on the CPU and torch elsewhere."),
+        Option(description="By default, onnx on the CPU and torch elsewhere."),
     ] = None,
     precision: Annotated[
         Literal["float32", "half", "int8"] | None,
         Option(
-            help="By default, float32 on the CPU and half elsewhere. int8 speeds up transformers."
+            description="By default, float32 on the CPU and half elsewhere. "
+            "int8 speeds up transformers."
         ),
     ] = None,
-    cluster: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    cluster: Annotated[str | None, Option(description="The address of a Dask scheduler.")] = None,
 ) -> None:
     """Find the sounds in recordings. With -o DIR, a job that was stopped goes on."""
     from earmark.choices import Choice
@@ -129,7 +137,7 @@ def detect(
 
 
 @contextmanager
-def _bar(tasks: Mapping[str, "Task"]) -> Iterator["Advance"]:
+def _bar(tasks: Mapping[str, Task]) -> Iterator[Advance]:
     from earmark.audio import stated_duration
 
     sizes: dict[str, float] = {}

@@ -12,30 +12,35 @@ from earmark.cli.printing import figure
 if TYPE_CHECKING:
     from earmark.metrics.result import Metric, Result
 
-Plots = Annotated[Path | None, Option(help="Write plots as PNG files into this folder.")]
+Plots = Annotated[Path | None, Option(description="Write plots as PNG files into this folder.")]
 
 _OPTIONS = {
     "durations": options.Durations,
     "metrics": Annotated[
-        str | None, Option(help="Such as psds1,event_f1. By default, what suits.")
+        str | None, Option(description="Such as psds1,event_f1. By default, what suits.")
     ],
     "protocol": Annotated[
-        str | None, Option(help="dcase2017-task2, -task3 or -task4, dcase2024, or realdesed.")
+        str | None,
+        Option(description="dcase2017-task2, -task3 or -task4, dcase2024, or realdesed."),
     ],
-    "maestro": Annotated[Path | None, Option(help="MAESTRO's reference, for dcase2024.")],
-    "threshold": Annotated[float | None, Option(help="For F1 and error rates.")],
-    "labels": Annotated[str | None, Option(help="Score only these classes, with commas between.")],
+    "maestro": Annotated[Path | None, Option(description="MAESTRO's reference, for dcase2024.")],
+    "threshold": Annotated[float | None, Option(description="For F1 and error rates.")],
+    "labels": Annotated[
+        str | None, Option(description="Score only these classes, with commas between.")
+    ],
     "interval": Annotated[
-        Literal["bootstrap", "jackknife"] | None, Option(help="Give confidence intervals.")
+        Literal["bootstrap", "jackknife"] | None, Option(description="Give confidence intervals.")
     ],
-    "resamples": Annotated[int | None, Option(help="Of the bootstrap.", show_default="1000")],
+    "resamples": Annotated[
+        int | None, Option(description="Of the bootstrap.", show_default="1000")
+    ],
     "unit": Annotated[
-        Literal["recording", "segment"] | None, Option(help="What the jackknife leaves out.")
+        Literal["recording", "segment"] | None, Option(description="What the jackknife leaves out.")
     ],
-    "level": Annotated[float | None, Option(help="Of the intervals.", show_default="0.95")],
-    "seed": Annotated[int | None, Option(help="Of the bootstrap.", show_default="0")],
+    "level": Annotated[float | None, Option(description="Of the intervals.", show_default="0.95")],
+    "seed": Annotated[int | None, Option(description="Of the bootstrap.", show_default="0")],
     "metadata": options.Metadata,
-    "by": Annotated[str | None, Option(help="Also give results by this metadata column.")],
+    "by": Annotated[str | None, Option(description="Also give results by this metadata column.")],
     "group": options.Group,
     "label_column": options.LabelColumn,
     "label_names": options.LabelNames,
@@ -49,7 +54,9 @@ def evaluate(
     reference: options.ReferencePath,
     estimate: Annotated[
         list[Path],
-        Argument(help="Frame scores, events, or a folder of operating points. Several are runs."),
+        Argument(
+            description="Frame scores, events, or a folder of operating points. Several are runs."
+        ),
     ],
     json: options.Json = False,
     plots: Plots = None,
@@ -74,7 +81,7 @@ def evaluate(
 def compare(
     reference: options.ReferencePath,
     estimates: Annotated[
-        list[Path], Argument(help="Two or more systems. The first is the baseline.")
+        list[Path], Argument(description="Two or more systems. The first is the baseline.")
     ],
     json: options.Json = False,
     plots: Plots = None,
@@ -101,11 +108,11 @@ def compare(
         _plot(plots, reference, named, result.systems, settings)
 
 
-def _interval(metric: "Metric") -> str:
+def _interval(metric: Metric) -> str:
     return "" if metric.low is None else f"{figure(metric.low)} to {figure(metric.high)}"
 
 
-def _show_metrics(result: "Result") -> None:
+def _show_metrics(result: Result) -> None:
     details = ("precision", "recall", "substitutions", "deletions", "insertions")
     rows = [
         (
@@ -123,7 +130,7 @@ def _show_metrics(result: "Result") -> None:
     printing.table(["metric", "value", "interval", "corrected", "deviation", *details], rows)
 
 
-def _by_label(result: "Result") -> dict[str, dict[str, str]]:
+def _by_label(result: Result) -> dict[str, dict[str, str]]:
     """A pooled metric and its class mean have the same figures by class, so those come once."""
     cells: dict[str, dict[str, str]] = {}
     shown: list[dict[str, float]] = []
@@ -135,7 +142,7 @@ def _by_label(result: "Result") -> dict[str, dict[str, str]]:
     return cells
 
 
-def _show_groups(column: str | None, result: "Result") -> None:
+def _show_groups(column: str | None, result: Result) -> None:
     cells = {
         group: {
             n: figure(m.value) + f" ({_interval(m)})" * (m.low is not None) for n, m in own.items()
@@ -157,7 +164,7 @@ def _plot(
     folder: Path,
     reference: Path,
     estimates: Mapping[str, Any],
-    results: Mapping[str, "Result"],
+    results: Mapping[str, Result],
     settings: dict[str, Any],
 ) -> None:
     from earmark.report.folder import write_plots

@@ -7,8 +7,8 @@ from typer import Argument, Exit, Option, Typer
 
 from earmark.cli import options, printing
 
-app = Typer(no_args_is_help=True, help="Convert, merge and check label files.")
-Files = Annotated[list[Path], Argument(help="Label files, or folders of them.")]
+app = Typer(no_args_is_help=True, description="Convert, merge and check label files.")
+Files = Annotated[list[Path], Argument(description="Label files, or folders of them.")]
 
 
 @app.command()
@@ -18,7 +18,9 @@ def convert(
     format: options.Format = None,
     threshold: Annotated[
         float | None,
-        Option(help="Make soft labels hard: keep confidences over this, and join what touches."),
+        Option(
+            description="Make soft labels hard: keep confidences over this, and join what touches."
+        ),
     ] = None,
     label_column: options.LabelColumn = None,
     label_names: options.LabelNames = None,
@@ -38,19 +40,21 @@ def convert(
 def merge(
     files: Annotated[
         list[Path],
-        Argument(help="Labels with an annotator column, or a file or folder for each annotator."),
+        Argument(
+            description="Labels with an annotator column, or a file or folder for each annotator."
+        ),
     ],
     output: options.Output = None,
     format: options.Format = None,
     strategy: Annotated[
         str,
         Option(
-            help="majority-reviewed, weighted-reviewed, majority, intersection, union, collector, "
-            "uniform-soft, weighted-soft, random-fixed or random-epoch."
+            description="majority-reviewed, weighted-reviewed, majority, intersection, union, "
+            "collector, uniform-soft, weighted-soft, random-fixed or random-epoch."
         ),
     ] = "majority-reviewed",
-    power: Annotated[float, Option(help="Weights are quality scores to this power.")] = 16,
-    seed: Annotated[int, Option(help="Of the random strategies.")] = 0,
+    power: Annotated[float, Option(description="Weights are quality scores to this power.")] = 16,
+    seed: Annotated[int, Option(description="Of the random strategies.")] = 0,
     label_column: options.LabelColumn = None,
     label_names: options.LabelNames = None,
 ) -> None:
@@ -76,10 +80,12 @@ def check(
     label_column: options.LabelColumn = None,
     label_names: options.LabelNames = None,
     annotators: Annotated[
-        bool, Option("--annotators", help="Each file or folder is one annotator's.")
+        bool, Option("--annotators", description="Each file or folder is one annotator's.")
     ] = False,
     metadata: options.Metadata = None,
-    tags: Annotated[str, Option(help="The metadata's column of clip tags.")] = "target_classes",
+    tags: Annotated[
+        str, Option(description="The metadata's column of clip tags.")
+    ] = "target_classes",
     json: options.Json = False,
 ) -> None:
     """Summarise labels, and list their problems by file and row. Exits with 1 on errors."""
@@ -106,7 +112,7 @@ def check(
         labels = facts.pop("labels")
         printing.say(", ".join(f"{key.replace('_', ' ')}: {count}" for key, count in facts.items()))
         rows = [
-            (label, *map(printing.figure, own.values(), (0, 0, 1, 3)))
+            (label, *map(printing.figure, own.values(), (0, 0, 1, 3), strict=True))
             for label, own in labels.items()
         ]
         printing.table(["label", "events", "recordings", "seconds", "median length"], rows)

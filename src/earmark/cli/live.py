@@ -22,12 +22,16 @@ LABELS_SHOWN = 5
 
 def listen(
     source: Annotated[
-        str | None, Argument(help="- for a stream on standard input.", show_default="a microphone")
+        str | None,
+        Argument(description="- for a stream on standard input.", show_default="a microphone"),
     ] = None,
     model: options.Models = None,
-    microphone: Annotated[str | None, Option(help="Its number, or part of its name.")] = None,
+    microphone: Annotated[
+        str | None, Option(description="Its number, or part of its name.")
+    ] = None,
     rate: Annotated[
-        int | None, Option(min=1000, help="The stream is bare 16-bit mono samples at this rate.")
+        int | None,
+        Option(ge=1000, description="The stream is bare 16-bit mono samples at this rate."),
     ] = None,
     labels: options.Labels = None,
     threshold: options.Threshold = None,
@@ -53,7 +57,7 @@ def listen(
         audio = open_microphone(microphone, channel)
     tracker = Tracker(detector.decoder, detector.labels)
 
-    def tell(changes: Iterable["Change"]) -> None:
+    def tell(changes: Iterable[Change]) -> None:
         for change in changes:
             print(
                 json.dumps(change._asdict() | {"heard": round(float(audio.seconds), 3)}), flush=True
@@ -71,7 +75,7 @@ def listen(
 
 
 @contextmanager
-def _meters() -> Iterator[Callable[["Scores"], None]]:
+def _meters() -> Iterator[Callable[[Scores], None]]:
     """The strongest labels, on standard error if that is a terminal."""
     if not sys.stderr.isatty():
         yield lambda scores: None
@@ -80,7 +84,7 @@ def _meters() -> Iterator[Callable[["Scores"], None]]:
     from rich.live import Live
     from rich.text import Text
 
-    def show(scores: "Scores") -> None:
+    def show(scores: Scores) -> None:
         levels = sorted(zip(scores.values.max(axis=0), scores.labels, strict=True), reverse=True)
         lines = [
             f"{printing.inert(label)[:24]:24} {level:4.2f} {'█' * round(30 * level)}"

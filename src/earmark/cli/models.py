@@ -8,8 +8,8 @@ from typer import Argument, Option, Typer
 from earmark.cli import options, printing
 from earmark.errors import EarmarkError
 
-app = Typer(no_args_is_help=True, help="List, inspect, import and export models.")
-Name = Annotated[str, Argument(help="A model's name or folder.")]
+app = Typer(no_args_is_help=True, description="List, inspect, import and export models.")
+Name = Annotated[str, Argument(description="A model's name or folder.")]
 
 
 @app.command("list")
@@ -28,6 +28,7 @@ def list_models(json: options.Json = False) -> None:
                 printing.figure,
                 (own["megabytes"], own["parameters"] / 1e6, own["macs"] / 1e9),
                 (0, 1, 2),
+                strict=True,
             ),
         )
         for own in models
@@ -59,15 +60,19 @@ def info(model: Name, json: options.Json = False) -> None:
 
 @app.command("import")
 def import_checkpoint(
-    name: Annotated[str, Argument(help="Which published model the file is.")],
-    checkpoint: Annotated[Path, Argument(help="The authors' file.")],
+    name: Annotated[str, Argument(description="Which published model the file is.")],
+    checkpoint: Annotated[Path, Argument(description="The authors' file.")],
     output: Annotated[
         Path | None,
-        Option("--output", "-o", help="A new folder. By default, the cache behind --model NAME."),
+        Option(
+            "--output", "-o", description="A new folder. By default, the cache behind --model NAME."
+        ),
     ] = None,
-    backbone: Annotated[Path | None, Option(help="Microsoft's BEATs file, for dcase2024.")] = None,
+    backbone: Annotated[
+        Path | None, Option(description="Microsoft's BEATs file, for dcase2024.")
+    ] = None,
     teacher: Annotated[
-        bool, Option("--teacher", help="Take dcase2024's teacher, not its student.")
+        bool, Option("--teacher", description="Take dcase2024's teacher, not its student.")
     ] = False,
 ) -> None:
     """Turn the authors' checkpoint into a model folder."""
@@ -88,7 +93,7 @@ def import_checkpoint(
 
 @app.command()
 def export(
-    model: Name, output: Annotated[Path, Option("--output", "-o", help="An .onnx file.")]
+    model: Name, output: Annotated[Path, Option("--output", "-o", description="An .onnx file.")]
 ) -> None:
     """Write a model as one ONNX file, from samples to logits and embeddings."""
     from earmark.pretrained.cache import model_folder, need_train_extra

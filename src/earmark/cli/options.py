@@ -3,64 +3,77 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from earmark.metrics.tolerances import Tolerances
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 Output = Annotated[
     str | None,
-    Option("--output", "-o", help="A file, or a folder (end it with /) for one file a recording."),
+    Option(
+        "--output",
+        "-o",
+        description="A file, or a folder (end it with /) for one file a recording.",
+    ),
 ]
 Format = Annotated[
     str | None,
-    Option(help="tsv, csv, json, audacity, raven or label-studio. By default, from the file name."),
+    Option(
+        description="tsv, csv, json, audacity, raven or label-studio. "
+        "By default, from the file name."
+    ),
 ]
 Threshold = Annotated[
     float | None,
-    Option(help="One threshold for all labels. 0 gives every event box with its confidence."),
+    Option(
+        description="One threshold for all labels. 0 gives every event box with its confidence."
+    ),
 ]
-DecoderFile = Annotated[Path | None, Option(help="A decoder file from `earmark tune`.")]
+DecoderFile = Annotated[Path | None, Option(description="A decoder file from `earmark tune`.")]
 Models = Annotated[
     list[str] | None,
     Option(
-        help="A name from `earmark models list`, or a folder. Several make an ensemble.",
+        metavar="<name|path>",
+        description="A name from `earmark models list`, or a folder. Several make an ensemble.",
         show_default="builtin",
     ),
 ]
-Labels = Annotated[str | None, Option(help="Only these labels, with commas between.")]
-Channel = Annotated[int | None, Option(min=1, help="One channel, from 1, not the mean.")]
-Hop = Annotated[float | None, Option(help="Seconds from one window to the next.")]
+Labels = Annotated[str | None, Option(description="Only these labels, with commas between.")]
+Channel = Annotated[int | None, Option(ge=1, description="One channel, from 1, not the mean.")]
+Hop = Annotated[float | None, Option(description="Seconds from one window to the next.")]
 Profile = Annotated[
-    Literal["offline", "live"], Option(help="Which of the model's windows and decoders to use.")
+    Literal["offline", "live"],
+    Option(description="Which of the model's windows and decoders to use."),
 ]
-Device = Annotated[str, Option(help="cpu, or a PyTorch device such as cuda.")]
-ReferencePath = Annotated[Path, Argument(help="A label file, or a folder of them.")]
+Device = Annotated[str, Option(description="cpu, or a PyTorch device such as cuda.")]
+ReferencePath = Annotated[Path, Argument(description="A label file, or a folder of them.")]
 Durations = Annotated[
-    Path | None, Option(help="A table of filename and duration, or the folder of audio.")
+    Path | None, Option(description="A table of filename and duration, or the folder of audio.")
 ]
-LabelColumn = Annotated[str | None, Option(help="The column or tier that holds the labels.")]
+LabelColumn = Annotated[str | None, Option(description="The column or tier that holds the labels.")]
 LabelNames = Annotated[
-    Path | None, Option(help="A table that renames labels: an id and a name a line.")
+    Path | None, Option(description="A table that renames labels: an id and a name a line.")
 ]
-Reviewed = Annotated[Path | None, Option(help="A label file of the spans that were reviewed.")]
-Metadata = Annotated[Path | None, Option(help="A table with a filename column.")]
+Reviewed = Annotated[
+    Path | None, Option(description="A label file of the spans that were reviewed.")
+]
+Metadata = Annotated[Path | None, Option(description="A table with a filename column.")]
 Group = Annotated[
-    str | None, Option(help="Keep recordings together that share a value in this metadata column.")
+    str | None,
+    Option(description="Keep recordings together that share a value in this metadata column."),
 ]
 Changes = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change any of the settings.")
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", description="Change any of the settings."),
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Json = Annotated[bool, Option("--json", description="Print JSON.")]
 
 TOLERANCES = {
     name: Annotated[
         field.annotation | None,  # type: ignore[operator]
         Option(
-            help=field.description,
+            description=field.description,
             show_default=False if field.default is None else str(field.default),
         ),
     ]
@@ -68,7 +81,7 @@ TOLERANCES = {
 }
 
 
-def passing_on(options: dict[str, Any]) -> Callable[[F], F]:
+def passing_on[F: Callable[..., Any]](options: dict[str, Any]) -> Callable[[F], F]:
     """Declare the options that a command only hands to the library, as its `**options`.
 
     Those that the user leaves out arrive as None.

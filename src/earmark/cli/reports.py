@@ -10,8 +10,8 @@ from typer import Argument, Exit, Option
 
 from earmark.cli import options, printing
 
-AudioPath = Annotated[Path, Argument(help="A recording, or a folder of them.")]
-EventsPath = Annotated[Path, Argument(help="A table of events, or a folder of label files.")]
+AudioPath = Annotated[Path, Argument(description="A recording, or a folder of them.")]
+EventsPath = Annotated[Path, Argument(description="A table of events, or a folder of label files.")]
 
 
 def _end(failures: list[str]) -> None:
@@ -23,11 +23,15 @@ def _end(failures: list[str]) -> None:
 
 def report(
     audio: AudioPath,
-    estimate: Annotated[Path, Argument(help="Events, or frame scores.")],
-    output: Annotated[Path, Option("--output", "-o", help="An .html file.")] = Path("report.html"),
-    reference: Annotated[Path | None, Option(help="Labels to judge the estimate by.")] = None,
+    estimate: Annotated[Path, Argument(description="Events, or frame scores.")],
+    output: Annotated[Path, Option("--output", "-o", description="An .html file.")] = Path(
+        "report.html"
+    ),
+    reference: Annotated[
+        Path | None, Option(description="Labels to judge the estimate by.")
+    ] = None,
     decoder: options.DecoderFile = None,
-    threshold: Annotated[float | None, Option(help="Where the slider starts.")] = None,
+    threshold: Annotated[float | None, Option(description="Where the slider starts.")] = None,
 ) -> None:
     """Write a page on which to look at detections and listen to them."""
     from earmark.report.page import write_report
@@ -49,25 +53,33 @@ def report(
     {
         "per": Annotated[
             Literal["hour", "day", "night"] | None,
-            Option(help="A night runs from noon to noon.", show_default="hour, up to two days"),
+            Option(
+                description="A night runs from noon to noon.", show_default="hour, up to two days"
+            ),
         ],
         "bout_gap": Annotated[
             float | None,
-            Option(help="The most seconds between a bout's events.", show_default="60"),
+            Option(description="The most seconds between a bout's events.", show_default="60"),
         ],
-        "audio": Annotated[Path | None, Option(help="For the files' metadata and lengths.")],
-        "start": Annotated[str | None, Option(help="Of one recording, such as 2026-03-14T02:10.")],
-        "timezone": Annotated[str | None, Option(help="Such as Europe/Vienna, UTC or +02:00.")],
+        "audio": Annotated[Path | None, Option(description="For the files' metadata and lengths.")],
+        "start": Annotated[
+            str | None, Option(description="Of one recording, such as 2026-03-14T02:10.")
+        ],
+        "timezone": Annotated[
+            str | None, Option(description="Such as Europe/Vienna, UTC or +02:00.")
+        ],
         "recorder_timezone": Annotated[
-            str | None, Option(help="Of starts that state none.", show_default="--timezone")
+            str | None, Option(description="Of starts that state none.", show_default="--timezone")
         ],
         "labels": options.Labels,
     }
 )
 def summary(
     events: EventsPath,
-    output: Annotated[Path | None, Option("--output", "-o", help="A .csv or .tsv file.")] = None,
-    plot: Annotated[Path | None, Option(help="Also draw it into this PNG file.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", description="A .csv or .tsv file.")
+    ] = None,
+    plot: Annotated[Path | None, Option(description="Also draw it into this PNG file.")] = None,
     json: options.Json = False,
     **settings: Any,
 ) -> None:
@@ -87,7 +99,9 @@ def summary(
     if json and not output:
         printing.as_json([row._asdict() for row in rows])
     elif not output and sys.stdout.isatty():
-        cells = [(*row[:2], *map(printing.figure, row[2:], (0, 2, 0, 1))) for row in rows]
+        cells = [
+            (*row[:2], *map(printing.figure, row[2:], (0, 2, 0, 1), strict=True)) for row in rows
+        ]
         printing.table([name.replace("_", " ") for name in Row._fields], cells, left=2)
     else:
         is_csv = bool(output and output.suffix.lower() == ".csv")
@@ -100,10 +114,12 @@ def summary(
 def clips(
     audio: AudioPath,
     events: EventsPath,
-    output: Annotated[Path, Option("--output", "-o", help="A new folder.")],
-    pad: Annotated[float, Option(min=0, max=600, help="Seconds before and after.")] = 0.5,
+    output: Annotated[Path, Option("--output", "-o", description="A new folder.")],
+    pad: Annotated[float, Option(ge=0, le=600, description="Seconds before and after.")] = 0.5,
     labels: options.Labels = None,
-    threshold: Annotated[float | None, Option(help="Only events with a higher confidence.")] = None,
+    threshold: Annotated[
+        float | None, Option(description="Only events with a higher confidence.")
+    ] = None,
 ) -> None:
     """Cut each event into a file, in a folder for its label."""
     import numpy as np

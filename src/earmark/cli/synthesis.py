@@ -10,27 +10,41 @@ from earmark.cli import options, printing
 
 @options.passing_on(
     {
-        "backgrounds": Annotated[Path | None, Option(help="Ambience.", show_default="noise")],
-        "others": Annotated[Path | None, Option(help="Clips to mix in that are of no label.")],
+        "backgrounds": Annotated[
+            Path | None, Option(description="Ambience.", show_default="noise")
+        ],
+        "others": Annotated[
+            Path | None, Option(description="Clips to mix in that are of no label.")
+        ],
         "labels": options.Labels,
-        "count": Annotated[int | None, Option(help="Of scenes.", show_default="100")],
+        "count": Annotated[int | None, Option(description="Of scenes.", show_default="100")],
         "seed": Annotated[int | None, Option(show_default="0")],
         "recipe": Annotated[
             str | None,
-            Option(help="desed, varied, dcase2017-task2 or a TOML file.", show_default="desed"),
+            Option(
+                description="desed, varied, dcase2017-task2 or a TOML file.", show_default="desed"
+            ),
         ],
         "split": Annotated[
             Literal["train", "validation", "test"] | None,
-            Option(help="Use only this part of the sources."),
+            Option(description="Use only this part of the sources."),
         ],
-        "record": Annotated[Path | None, Option(help="A scenes.jsonl, to make its scenes again.")],
-        "workers": Annotated[int | None, Option(min=1, help="Threads.", show_default="one a core")],
+        "record": Annotated[
+            Path | None, Option(description="A scenes.jsonl, to make its scenes again.")
+        ],
+        "workers": Annotated[
+            int | None, Option(ge=1, description="Threads.", show_default="one a core")
+        ],
     }
 )
 def synth(
-    bank: Annotated[Path, Argument(help="A folder with a subfolder of clips for each label.")],
-    output: Annotated[Path, Option("--output", "-o", help="A new folder.")],
-    stems: Annotated[bool, Option("--stems", help="Also write each sound by itself.")] = False,
+    bank: Annotated[
+        Path, Argument(description="A folder with a subfolder of clips for each label.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", description="A new folder.")],
+    stems: Annotated[
+        bool, Option("--stems", description="Also write each sound by itself.")
+    ] = False,
     changes: options.Changes = None,
     **settings: Any,
 ) -> None:

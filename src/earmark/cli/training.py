@@ -11,26 +11,38 @@ from earmark.cli.printing import figure
 
 @options.passing_on(
     {
-        "minutes": Annotated[float | None, Option(help="For everything.", show_default="10")],
+        "minutes": Annotated[
+            float | None, Option(description="For everything.", show_default="10")
+        ],
         "start_from": Annotated[
-            str | None, Option(help="A model's name or folder, or none.", show_default="builtin")
+            str | None,
+            Option(description="A model's name or folder, or none.", show_default="builtin"),
         ],
         "reviewed": options.Reviewed,
         "label_column": options.LabelColumn,
-        "recipe": Annotated[str | None, Option(help="A published system's name, or a TOML file.")],
-        "runs": Annotated[int | None, Option(help="Train with this many seeds.")],
-        "steps": Annotated[int | None, Option(help="Train for this many steps.")],
+        "recipe": Annotated[
+            str | None, Option(description="A published system's name, or a TOML file.")
+        ],
+        "runs": Annotated[int | None, Option(description="Train with this many seeds.")],
+        "steps": Annotated[int | None, Option(description="Train for this many steps.")],
         "seed": Annotated[int | None, Option(show_default="0")],
-        "device": Annotated[str | None, Option(help="cpu, cuda or mps.", show_default="the best")],
+        "device": Annotated[
+            str | None, Option(description="cpu, cuda or mps.", show_default="the best")
+        ],
     }
 )
 def train(
-    data: Annotated[Path, Argument(help="Recordings with labels, or a folder of clips a class.")],
-    output: Annotated[Path, Option("--output", "-o", help="A new folder for the model.")],
+    data: Annotated[
+        Path, Argument(description="Recordings with labels, or a folder of clips a class.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", description="A new folder for the model.")],
     partial_labels: Annotated[
-        bool, Option("--partial-labels", help="Time that is not marked is unknown, not empty.")
+        bool,
+        Option("--partial-labels", description="Time that is not marked is unknown, not empty."),
     ] = False,
-    variant: Annotated[list[str] | None, Option(help="One of the recipe's variants.")] = None,
+    variant: Annotated[
+        list[str] | None, Option(metavar="<name>", description="One of the recipe's variants.")
+    ] = None,
     changes: options.Changes = None,
     json: options.Json = False,
     **settings: Any,

@@ -43,7 +43,7 @@ class Rule(Settings):
             np.inf if self.relative is None else self.relative,
         )
 
-    def with_threshold(self, threshold: float) -> "Rule":
+    def with_threshold(self, threshold: float) -> Rule:
         """At 0 a frame-wise rule would give one endless event, so 0 always means every box."""
         if threshold != 0:
             return self.changed(threshold=threshold)
@@ -60,7 +60,7 @@ class Decoder(Settings):
         own = match_labels(labels, list(self.labels))
         return [self.labels[own[label]] if label in own else self.default for label in labels]
 
-    def with_threshold(self, threshold: float | None) -> "Decoder":
+    def with_threshold(self, threshold: float | None) -> Decoder:
         if threshold is None:
             return self
         return Decoder(

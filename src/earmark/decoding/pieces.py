@@ -20,11 +20,11 @@ class Pieces(NamedTuple):
     area: np.ndarray  # The score, summed over every microsecond.
     extreme: np.ndarray  # The highest score, or for a gap, minus the lowest.
 
-    def take(self, rows: Any) -> "Pieces":
+    def take(self, rows: Any) -> Pieces:
         rows = np.flatnonzero(rows) if getattr(rows, "dtype", None) == np.bool_ else rows
         return Pieces(*(column[rows] for column in self))
 
-    def joined(self, begins: np.ndarray, extreme_of_last: bool = False) -> "Pieces":
+    def joined(self, begins: np.ndarray, extreme_of_last: bool = False) -> Pieces:
         """One piece for each run of rows. `begins` marks the first row of each."""
         if begins.all():
             return self

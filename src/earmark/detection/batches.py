@@ -4,16 +4,17 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from earmark.audio import AudioStream
-from earmark.cores import core_count, submitted
+from earmark.cores import core_count
 from earmark.detection.model import Model
 from earmark.errors import AudioError, EarmarkError
 from earmark.events import Events
@@ -48,7 +49,8 @@ class Detector:
     channel: int | None = None
 
 
-Advance = Callable[[str, float | None], None]  # A recording's seconds so far, or None when done.
+# It is given a recording's seconds so far, or None when the recording is done.
+type Advance = Callable[[str, float | None], None]
 
 
 def in_this_process(
@@ -88,12 +90,32 @@ def on_workers(
     """In order. A cluster's workers must find the same files at the same paths."""
     with _dask(cluster) if cluster else _processes() as (executor, workers, lost):
         chunks = _chunks(tasks.values(), min(_CHUNK_FILES, 1 + len(tasks) // (4 * workers)))
-        for chunk, future in submitted(executor, partial(_work, detector), chunks, 8 * workers):
+        for chunk, future in _submitted(executor, detector, chunks, 8 * workers):
             try:
                 yield from future.result()
             except lost:
                 for task in chunk:
                     yield Outcome(task.name, None, [f"{task.audio}: several workers died on it."])
+
+
+def _submitted(
+    executor: Executor, detector: Detector, chunks: Iterable[list[Task]], ahead: int
+) -> Iterator[tuple[list[Task], Future[list[Outcome]]]]:
+    """Each chunk with its future, in order, while so many later ones are under way.
+
+    `Executor.map` would stop at the first chunk that fails, and Dask's takes no `buffersize`.
+    """
+    running: deque[tuple[list[Task], Future[list[Outcome]]]] = deque()
+    try:
+        for chunk in chunks:
+            running.append((chunk, executor.submit(_work, detector, chunk)))
+            if len(running) > ahead:
+                yield running.popleft()
+        while running:
+            yield running.popleft()
+    finally:
+        for _, future in running:
+            future.cancel()
 
 
 def _size(task: Task) -> int:

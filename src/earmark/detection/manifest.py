@@ -14,7 +14,7 @@ MANIFEST = "model.json"
 GRAPH = "model.onnx"
 WEIGHTS = "weights.safetensors"
 
-ProfileName = Literal["offline", "live"]
+type ProfileName = Literal["offline", "live"]
 
 
 def decoder_file(profile: ProfileName) -> str:

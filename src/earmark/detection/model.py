@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,9 +23,8 @@ from earmark.names import find_recordings, pick_labels
 from earmark.scores import Scores
 from earmark.times import SECOND
 
-PathLike = str | os.PathLike[str]
-Audio = PathLike | Sequence[PathLike] | ArrayLike | AudioStream
-T = TypeVar("T")
+type PathLike = str | os.PathLike[str]
+type Audio = PathLike | Sequence[PathLike] | ArrayLike | AudioStream
 
 
 class Model:
@@ -46,7 +45,7 @@ class Model:
     @classmethod
     def load(
         cls, folder: Path, profile: ProfileName = "offline", runtime: Runtime | None = None
-    ) -> "Model":
+    ) -> Model:
         manifest = Manifest.load(folder / MANIFEST)
         if not manifest.labels:
             raise EarmarkError(f"{folder} is a backbone without classes, so it cannot detect.")
@@ -61,7 +60,7 @@ class Model:
         decoder: Decoder | PathLike | None = None,
         hop: float | None = None,
         stitch: Literal["mean", "max"] | None = None,
-    ) -> "Model":
+    ) -> Model:
         """The same network with other settings. Those left out stay as they are."""
         if threshold is not None and not 0 <= threshold <= 1:
             raise EarmarkError(f"The threshold is {threshold}. Give a value from 0 to 1.")
@@ -95,7 +94,7 @@ class Model:
             list(self.for_each(events, _streams(audio, sample_rate, channel)))
         )
 
-    def for_each(
+    def for_each[T](
         self, work: Callable[[str, AudioStream], T], streams: Mapping[str, AudioStream]
     ) -> Iterator[T]:
         """Results in order. A long recording fills the runtime by itself; short ones share it."""
@@ -137,9 +136,9 @@ class Model:
         run = map if audio.is_live or self.threads == 1 else run  # type: ignore[assignment]
         if profile.look_ahead is None:
             cut = windows(blocks, length, hop * frame, frame * variable, profile.past_end)
-            return stitch(run(self._logits, cut), frames, hop, profile.stitch, profile.floor)  # type: ignore[operator]
+            return stitch(run(self._logits, cut), frames, hop, profile.stitch, profile.floor)
         ahead = min(frames - hop, round(profile.look_ahead * rate / frame))
-        return run(  # type: ignore[operator]
+        return run(
             lambda pair: (self._logits(pair[0])[pair[1]], pair[1].stop is None),
             trailing_windows(blocks, length, hop * frame, ahead * frame, frame, variable),
         )

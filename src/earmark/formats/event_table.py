@@ -69,9 +69,9 @@ def read_records(records: list[dict[str, Any]], into: Collector) -> None:
     _read_rows(layout, list(enumerate(rows, 1)), ";", into, "row")
 
 
-def from_frame(frame: "pandas.DataFrame") -> Events:
+def from_frame(frame: pandas.DataFrame) -> Events:
     into = Collector("The data frame", "audio", durations=dict(frame.attrs.get("durations", {})))
-    read_records(frame.to_dict("records"), into)  # type: ignore[arg-type]
+    read_records(frame.to_dict("records"), into)
     return into.events()
 
 

@@ -102,7 +102,7 @@ def _read_file(path: Path, into: Collector) -> Events:
     # These formats are nested, and a damaged file can lack any part or hold any type.
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-    except (StopIteration, RuntimeError):
+    except StopIteration, RuntimeError:
         cause = "it ends too soon, or is nested too deeply"
     raise EarmarkError(f"{path} is not a whole {kind} file: {cause}. Export it again.")
 

@@ -73,5 +73,5 @@ def read(path: Path) -> Scores:
         return Scores.concatenate(parts)
     except (OSError, EOFError, ValueError, KeyError, TypeError, MemoryError) as error:
         raise EarmarkError(f"{path} is not a whole file of Earmark's scores: {error}.") from None
-    except (zipfile.BadZipFile, zlib.error):
+    except zipfile.BadZipFile, zlib.error:
         raise EarmarkError(f"{path} is damaged. Write it again.") from None

@@ -73,7 +73,7 @@ def _read(path: Path) -> Scores:
         return score_archive.read(path)
     try:
         labels, table = _read_plain(path)
-    except (ValueError, OverflowError, OSError):
+    except ValueError, OverflowError, OSError:
         labels, table = _read_any(path)
     try:
         return Scores.from_frames(table, labels)

@@ -16,7 +16,7 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SEPARATORS = ("\t", ";", ",", "|", " ")
 BLANKS = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "\\n"])
 
-Row = tuple[int, list[str]]  # The line number, and the cells without outer spaces.
+type Row = tuple[int, list[str]]  # The line number, and the cells without outer spaces.
 
 _CLOCK = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):([0-5]?\d(?:\.\d*)?)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")

@@ -81,7 +81,7 @@ class FrameBatch:
         return peaks
 
 
-Batch = EventBatch | FrameBatch
+type Batch = EventBatch | FrameBatch
 
 
 def event_batches(

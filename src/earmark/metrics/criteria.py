@@ -131,4 +131,4 @@ class Tags:
         return _compare(_by_unit(reference, units, found.lane) > 0, reference.tags[units], units)
 
 
-Criterion = Segments | Collars | Intersections | Tags
+type Criterion = Segments | Collars | Intersections | Tags

@@ -23,7 +23,7 @@ class OperatingPoints:
     tables: Sequence[Events]
 
 
-Output = Events | Mapping[str, Scores] | OperatingPoints
+type Output = Events | Mapping[str, Scores] | OperatingPoints
 
 
 def tables_of(output: Events | OperatingPoints) -> Sequence[Events]:
@@ -65,7 +65,7 @@ class FrameEstimate:
         self._peaks = np.full((len(names), len(labels)), -np.inf)
         self._surveyed = False
 
-    def _survey(self) -> "FrameEstimate":
+    def _survey(self) -> FrameEstimate:
         for _ in () if self._surveyed else self.batches():
             pass
         return self
@@ -175,4 +175,4 @@ class EventEstimate:
             )
 
 
-Estimate = FrameEstimate | EventEstimate
+type Estimate = FrameEstimate | EventEstimate

@@ -9,7 +9,7 @@ from earmark.metrics.criteria import Counts
 from earmark.metrics.resampling import Weights, class_mean, ratio
 from earmark.metrics.tally import Sweep, Tally
 
-Curve = tuple[np.ndarray, np.ndarray]
+type Curve = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass

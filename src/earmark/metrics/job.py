@@ -82,7 +82,7 @@ class Job:
             raise EarmarkError("The list of estimates is empty.")
         outputs = [as_output(run, notes, reference) for system in runs for run in system]
         bounds = np.cumsum([0, *map(len, runs)])
-        self._systems = list(map(slice, bounds[:-1], bounds[1:]))
+        self._systems = list(map(slice, bounds[:-1], bounds[1:], strict=True))
         self._scored: dict[str | None, dict[str, _Scored]] = {}
         lengths = as_durations(durations)
 

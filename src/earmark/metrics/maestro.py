@@ -48,7 +48,7 @@ def maestro_reference(truth: Events) -> Events:
     recording = np.array([windows[name][0] for name in truth.recording], object)
     durations = dict.fromkeys(name for name, _, _ in windows.values())
     times = {"onset": truth.onset + start, "offset": truth.offset + start}
-    return merged(replace(truth, recording=recording, durations=durations, **times))  # type: ignore[arg-type]
+    return merged(replace(truth, recording=recording, durations=durations, **times))
 
 
 def maestro_scores(output: Output, segment: float) -> Mapping[str, Scores]:

@@ -18,23 +18,23 @@ class Spans(NamedTuple):
     offset: np.ndarray
     level: np.ndarray
 
-    def take(self, rows: Any) -> "Spans":
+    def take(self, rows: Any) -> Spans:
         return Spans(*(column[rows] for column in self))
 
     @classmethod
-    def joined(cls, parts: Sequence["Spans"]) -> "Spans":
+    def joined(cls, parts: Sequence[Spans]) -> Spans:
         """One table from tables that are in time order within each lane, and share no lane."""
         spans = cls(*map(np.concatenate, zip(*parts, strict=True)))
         in_order = (spans.lane[1:] >= spans.lane[:-1]).all()
         return spans if in_order else spans.take(np.argsort(spans.lane, kind="stable"))
 
-    def sorted(self) -> "Spans":
+    def sorted(self) -> Spans:
         return self.take(np.lexsort((self.onset, self.lane)))
 
-    def with_length(self) -> "Spans":
+    def with_length(self) -> Spans:
         return self.take(self.offset > self.onset)
 
-    def united(self) -> "Spans":
+    def united(self) -> Spans:
         opens, closes = union(self.lane, self.onset, self.offset)
         return self.take(opens)._replace(offset=self.offset[closes])
 

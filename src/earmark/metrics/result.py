@@ -32,7 +32,7 @@ class Result(Mapping[str, Metric]):
     metrics: dict[str, Metric]
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    groups: dict[str, "Result"] = field(default_factory=dict)  # By a metadata column's values.
+    groups: dict[str, Result] = field(default_factory=dict)  # By a metadata column's values.
 
     def __getitem__(self, name: str) -> Metric:
         return self.metrics[name]

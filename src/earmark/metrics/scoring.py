@@ -38,7 +38,7 @@ class Sample:
     segment_weights: Weights
 
     @classmethod
-    def of(cls, clusters: Sequence[str | None], statistics: Statistics) -> "Sample":
+    def of(cls, clusters: Sequence[str | None], statistics: Statistics) -> Sample:
         """Recordings of one cluster are drawn or left out together. None is not in the sample."""
         ids = {name: i for i, name in enumerate(sorted({c for c in clusters if c is not None}))}
         cluster = np.array([-1 if name is None else ids[name] for name in clusters])

@@ -23,7 +23,7 @@ class Changes(NamedTuple):
     amount: np.ndarray
 
     @classmethod
-    def of(cls, kind: int, lane: np.ndarray, level: np.ndarray, amount: np.ndarray) -> "Changes":
+    def of(cls, kind: int, lane: np.ndarray, level: np.ndarray, amount: np.ndarray) -> Changes:
         rows = np.flatnonzero(amount)
         return cls(lane[rows], level[rows], np.full(len(rows), kind), amount[rows])
 

@@ -19,7 +19,7 @@ class AtstSettings:
     frames: int = 250  # The most that it has positions for.
     stride: ClassVar[int] = 4
 
-    def build(self, bands: int) -> "Atst":
+    def build(self, bands: int) -> Atst:
         return Atst(self, bands)
 
 

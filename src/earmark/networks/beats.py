@@ -25,7 +25,7 @@ class BeatsSettings:
     frames: int | None = 250
     stride: ClassVar[int] = 4
 
-    def build(self, bands: int) -> "Beats":
+    def build(self, bands: int) -> Beats:
         return Beats(self)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from earmark.errors import EarmarkError
 
-Rules = Sequence[tuple[str, str]]
+type Rules = Sequence[tuple[str, str]]
 
 # Our names to theirs: every rule is applied in turn. A result with {a,b} names several tensors.
 _ATST: Rules = (
@@ -164,5 +164,5 @@ def _combined(parts: list[Tensor], choices: str) -> Tensor | None:
         if choices == "g,v":  # Weight normalisation.
             return parts[0] * parts[1] / parts[1].norm(dim=(0, 1), keepdim=True)
         return torch.cat(parts)
-    except (RuntimeError, IndexError):
+    except RuntimeError, IndexError:
         return None

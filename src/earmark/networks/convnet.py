@@ -33,7 +33,7 @@ class ConvNetSettings:
         """Mel frames in one output frame."""
         return math.prod(time for _, time, _ in self.layers)
 
-    def build(self, bands: int) -> "ConvNet":
+    def build(self, bands: int) -> ConvNet:
         return ConvNet(self, bands)
 
 

@@ -35,7 +35,7 @@ class CrnnSettings:
     def width(self) -> int:
         return 2 * self.units
 
-    def build(self, bands: int, frozen_width: int = 0) -> "Crnn":
+    def build(self, bands: int, frozen_width: int = 0) -> Crnn:
         return Crnn(self, bands, frozen_width)
 
 

@@ -14,7 +14,7 @@ class MlpSettings:
     dropout: float = 0.2
     stride: ClassVar[int] = 1
 
-    def build(self, bands: int) -> "Mlp":
+    def build(self, bands: int) -> Mlp:
         return Mlp(self, bands)
 
 

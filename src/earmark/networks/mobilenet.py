@@ -52,7 +52,7 @@ class MobileNetSettings:
     def width(self) -> int:
         return self.transformer_width if self.transformer_layers else 6 * _rounded(160 * self.scale)
 
-    def build(self, bands: int) -> "MobileNet":
+    def build(self, bands: int) -> MobileNet:
         return MobileNet(self)
 
 

@@ -84,7 +84,7 @@ class Network(nn.Module):
             nn.init.zeros_(self.head.weight)
             nn.init.constant_(self.head.bias, -4.0)
 
-    def train(self, mode: bool = True) -> "Network":
+    def train(self, mode: bool = True) -> Network:
         super().train(mode)
         if self.frozen:
             self.frozen.eval()

@@ -28,7 +28,7 @@ from earmark.training.listings import existing, read_data_set
 from earmark.training.recipe import DataSet
 
 MAESTRO_WINDOW, MAESTRO_HOP = 10, 5
-Labelled = tuple[dict[str, Path], Events]
+type Labelled = tuple[dict[str, Path], Events]
 
 log = logging.getLogger("earmark")
 
@@ -65,7 +65,7 @@ class Test:
     groups: dict[str, dict[str, list[str]]]  # For each column, a table that `evaluate` takes.
 
     @classmethod
-    def read(cls, settings: TestSettings, data: Path) -> "Test":
+    def read(cls, settings: TestSettings, data: Path) -> Test:
         """Before any training, so that a mistake shows at once."""
         find_protocol(settings.protocol)
         if any(row.grid for row in settings.rows.values()) and not settings.tune_on:

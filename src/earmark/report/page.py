@@ -22,7 +22,7 @@ from earmark.progress import Progress, unshown
 from earmark.report.findings import Findings
 from earmark.report.media import TILE, Media, make_media
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 EMBEDDED_SECONDS = 4 * 3600  # With more audio than this, it goes into a folder beside the page.
 MOST_COLUMNS = 2e6

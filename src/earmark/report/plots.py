@@ -151,7 +151,7 @@ def all_plots(systems: Mapping[str, Result]) -> Iterator[tuple[str, Figure]]:
             yield f"intervals-{name}", intervals(compared, name)
 
 
-def activity(rows: Sequence["Row"]) -> Figure:
+def activity(rows: Sequence[Row]) -> Figure:
     """A summary's active minutes, in a panel for each of the most active labels."""
     by_label = defaultdict(list)
     for row in rows:

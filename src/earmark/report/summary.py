@@ -17,7 +17,7 @@ from earmark.report.starts import place
 from earmark.spans import covered, joined, union
 from earmark.times import SECOND, microseconds
 
-Period = Literal["hour", "day", "night"]
+type Period = Literal["hour", "day", "night"]
 
 
 class Row(NamedTuple):

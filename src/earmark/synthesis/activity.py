@@ -8,7 +8,7 @@ RANGE_DB = 25.0
 SHORTEST_GAP = 0.15
 SHORTEST_EVENT = 0.25
 
-Span = tuple[float, float]
+type Span = tuple[float, float]
 
 
 def loud_spans(samples: np.ndarray, sample_rate: int) -> tuple[list[Span], float]:

@@ -59,7 +59,7 @@ class Bank:
             self._activity[clip.name] = spans or [(0, len(clip.samples) / self.sample_rate)]
         return self._activity[clip.name]
 
-    def split(self, share: float, *, backgrounds: bool = False) -> tuple["Bank", "Bank"]:
+    def split(self, share: float, *, backgrounds: bool = False) -> tuple[Bank, Bank]:
         """Two banks that share no source of events, nor if asked of backgrounds.
 
         Clips cut from one recording sound alike, so whole sources go to the second bank: about

@@ -23,7 +23,7 @@ from earmark.synthesis.rare import RareSettings, plan_mixture
 from earmark.synthesis.reading import read_bank
 from earmark.synthesis.scenes import SceneSettings, plan_scene
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 # Events lie wholly inside, 6 to 30 dB over a background at -55 dBFS, as in DESED's synthetic set.
 _DESED = {

@@ -1,7 +1,6 @@
 """Planning a random scene: a background, events over it, a room and a microphone."""
 
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import numpy as np
 from numpy.random import Generator
@@ -11,7 +10,6 @@ from earmark.synthesis.bank import Bank, Clip
 from earmark.synthesis.plans import Plan, Sound
 
 STEADY_SECONDS = 3.0  # A clip that is active for this long without a break can be looped.
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -95,11 +93,11 @@ def plan_scene(bank: Bank, settings: SceneSettings, rng: Generator) -> Plan:
     )
 
 
-def pick(items: list[_Item], rng: Generator) -> _Item:
+def pick[Item](items: list[Item], rng: Generator) -> Item:
     return items[rng.integers(len(items))]
 
 
-def _weighted(weights: dict[_Item, float], rng: Generator) -> _Item:
+def _weighted[Item](weights: dict[Item, float], rng: Generator) -> Item:
     chances = np.array(list(weights.values()), float)
     return list(weights)[rng.choice(len(chances), p=chances / chances.sum())]
 

@@ -21,7 +21,7 @@ class Mixup:
     adds: bool = False
 
     @classmethod
-    def draw(cls, mixes: Tensor, settings: LoopSettings) -> "Mixup | None":
+    def draw(cls, mixes: Tensor, settings: LoopSettings) -> Mixup | None:
         if torch.rand(()) >= settings.mixup_share:
             return None
         partner = torch.arange(len(mixes), device=mixes.device)

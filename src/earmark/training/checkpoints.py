@@ -32,7 +32,7 @@ class Checkpoint:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
+    def load(cls, path: Path) -> Checkpoint:
         if not path.exists():
             return cls()
         try:

@@ -99,4 +99,4 @@ class HeldScenes:
         return Trial(f"{self.name} {part}", scene.samples, events, [*self.unknown, *unknown])
 
 
-HeldOut = HeldRecordings | HeldScenes
+type HeldOut = HeldRecordings | HeldScenes

@@ -46,7 +46,7 @@ class Learner(nn.Module):
         weights = [settings.class_weights.get(label, 1.0) for label in labels]
         self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
 
-    def train(self, mode: bool = True) -> "Learner":
+    def train(self, mode: bool = True) -> Learner:
         """The teacher is in training mode too, with its own batch statistics."""
         super().train(mode)
         for network in filter(None, (self.network, self.teacher)):
@@ -57,8 +57,7 @@ class Learner(nn.Module):
     def forward(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         settings, device = self.settings, self.class_weights.device
         samples, frames, known, clips, clip_known, annotated, mixes, consistent = (
-            torch.from_numpy(array).to(device)
-            for array in batch[:-1]  # type: ignore[arg-type]
+            torch.from_numpy(array).to(device) for array in batch[:-1]
         )
         timed = known.flatten(1).any(dim=1, keepdim=True)
         clip_known = clip_known * torch.where(timed, settings.clip_loss_weight, 1.0)

@@ -53,7 +53,7 @@ class Piece:
     def labels(self, sample_rate: int) -> set[str]:
         return set() if self.events is None else set(self.events.label[self.rows(sample_rate)])
 
-    def cut(self, longest: int) -> list["Piece"]:
+    def cut(self, longest: int) -> list[Piece]:
         bounds = np.linspace(0, self.length, math.ceil(self.length / longest) + 1).astype(int)
         return [
             replace(self, first=self.first + a, length=b - a, place=self.place + a)
