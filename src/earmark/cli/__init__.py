@@ -70,9 +70,18 @@ class _Notes(logging.Handler):
         note(record.getMessage())
 
 
+def _skip_last_collection() -> None:
+    """Searching the libraries' objects for garbage at exit takes a tenth of a short command.
+
+    PyTorch needs that search: it loads Triton, which reports each object that is left as a leak.
+    """
+    if "torch" not in sys.modules:
+        gc.freeze()
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 1 when some input failed, and 2 when the call was wrong."""
-    atexit.register(gc.freeze)  # Searching the libraries' objects for garbage slows the exit.
+    atexit.register(_skip_last_collection)
     log = logging.getLogger("earmark")
     log.handlers, log.propagate = [_Notes()], False
     log.setLevel(logging.INFO)
