@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import earmark
 from earmark.detection.manifest import Profile
+from earmark.energy import metered
 from earmark.networks.atst import AtstSettings
 from earmark.networks.folder import load_network, save_network
 from earmark.networks.network import Network, NetworkSettings
@@ -135,6 +136,23 @@ def test_a_large_model_is_frozen_on_a_cpu_and_gets_finer_frames(cli, data):
         network.backbone.patches.weight
     )
     assert model.manifest.provenance["validation"]["figures"]["segment_f1"]["value"] > 0.8
+
+
+def test_the_command_ends_with_its_own_last_line(data):
+    command = [sys.executable, "-m", "earmark", "train", "data", "-o", "model", "--steps", "2"]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0 and "Note:" not in done.stdout, done.stdout
+    assert "Energy: training" in done.stdout.splitlines()[-1], done.stdout
+
+
+def test_metering_energy_asks_no_server_whatever_codecarbon_is_told(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("requests.Session.request", lambda *_, url, **__: asked.append(url))
+    monkeypatch.setenv("CODECARBON_ELECTRICITYMAPS_API_TOKEN", "mine")
+    monkeypatch.setenv("CODECARBON_CO2_SIGNAL_API_TOKEN", "mine")
+    with metered(tmp_path / "energy.csv") as used:
+        time.sleep(0.05)
+    assert used["kwh"] > 0 and asked == []
 
 
 def test_a_killed_run_goes_on_to_the_same_result(cli, data):

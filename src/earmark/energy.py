@@ -26,8 +26,7 @@ def metered(table: Path) -> Iterator[dict[str, Any]]:
         # These overrule any configuration file that would have it call a server.
         output_methods=[OutputMethod.CSV],
         emissions_endpoint=None,
-        electricitymaps_api_token=None,
-        co2_signal_api_token=None,
+        electricitymaps_api_token="",  # None would let it take a token under its former name.
     )
     result: dict[str, Any] = {}
     tracker.start()
