@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 from data_server import DataServer
 from hypothesis import HealthCheck, settings
+from strict.sitecustomize import DEPRECATIONS, OWN_MODULES
 
 import earmark
 from earmark.cli import main
@@ -25,6 +26,16 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 ROOT = Path(__file__).parent.parent
+STRICT = ROOT / "tests/strict"
+
+# Python runs that folder's sitecustomize.py in every process that a test starts.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STRICT), os.getenv("PYTHONPATH")]))
+
+
+def pytest_configure(config):
+    """pytest resets the warning filters around each test, so it is given the same ones."""
+    for category in DEPRECATIONS:
+        config.addinivalue_line("filterwarnings", f"error::{category.__name__}:{OWN_MODULES}")
 
 
 @pytest.fixture(autouse=True)

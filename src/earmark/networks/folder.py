@@ -2,7 +2,6 @@
 
 import json
 import logging
-import warnings
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -87,18 +86,16 @@ def _export(network: Network, window: int) -> onnx.ModelProto:
     if network.settings.variable_length:
         dynamic[1], window = torch.export.Dim.AUTO, 100 * network.settings.frame_samples
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            network,
-            (torch.zeros(2, window),),
-            dynamo=True,
-            dynamic_shapes=(dynamic,),
-            input_names=["samples"],
-            output_names=["logits", "embeddings"],
-            custom_translation_table=TRANSLATIONS,
-            optimize=False,  # It would fold the weights into new ones. The runtime does that.
-            verbose=False,
-        )
+    program = torch.onnx.export(
+        network,
+        (torch.zeros(2, window),),
+        dynamic_shapes=(dynamic,),
+        input_names=["samples"],
+        output_names=["logits", "embeddings"],
+        custom_translation_table=TRANSLATIONS,
+        optimize=False,  # It would fold the weights into new ones. The runtime does that.
+        verbose=False,
+    )
     assert program
     # Settling types and shapes lets the runtime fuse more. Weights must stay as they are stored.
     optimizer.fold_constants(
