@@ -15,6 +15,13 @@ class EarmarkWarning(UserWarning):
     """The job went on, but the user should know how. The command prints it as a note."""
 
 
+def missing_extra(job: str, extra: str) -> EarmarkError:
+    return EarmarkError(
+        f'{job} needs the {extra} extra. In Earmark\'s folder, run: uv pip install ".[{extra}]" '
+        '(leave out "uv" if you installed Earmark with pip).'
+    )
+
+
 def some(items: Iterable[object], most: int = 5) -> str:
     """The first few items for a message, and how many more there are."""
     texts = [repr(str(item)) for item in items]

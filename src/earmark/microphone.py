@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from earmark.audio import AudioStream, Block, mono
-from earmark.errors import AudioError, EarmarkError
+from earmark.errors import AudioError, EarmarkError, missing_extra
 
 BLOCK_SECONDS = 0.05
 MOST_BEHIND = 60  # Seconds that may wait for a model that is slower than real time.
@@ -19,9 +19,7 @@ def microphone(device: str | None = None, channel: int | None = None) -> AudioSt
     try:
         import sounddevice
     except ImportError:
-        raise EarmarkError(
-            'A microphone needs an extra. In Earmark\'s folder, run: pip install ".[listen]"'
-        ) from None
+        raise missing_extra("A microphone", "listen") from None
     except OSError:
         raise EarmarkError(
             "A microphone needs PortAudio, which Debian calls libportaudio2."

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from earmark.audio import AudioStream
 from earmark.cores import core_count
 from earmark.detection.model import Model
-from earmark.errors import AudioError, EarmarkError
+from earmark.errors import AudioError, EarmarkError, missing_extra
 from earmark.events import Events
 from earmark.formats.score_table import save_scores
 from earmark.scores import Scores
@@ -172,9 +172,7 @@ def _dask(address: str) -> Iterator[tuple[Executor, int, Any]]:
     try:
         from distributed import Client, KilledWorker
     except ImportError:
-        raise EarmarkError(
-            'A cluster needs the cluster extra. In Earmark\'s folder, run: pip install ".[cluster]"'
-        ) from None
+        raise missing_extra("A cluster", "cluster") from None
     try:
         client = Client(address, timeout=20, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from earmark.detection.manifest import GRAPH, MANIFEST, WEIGHTS
-from earmark.errors import EarmarkError
+from earmark.errors import EarmarkError, missing_extra
 from earmark.pretrained.catalogue import MICROSOFT_BEATS, PUBLISHED
 
 BUILTIN = Path(__file__).parent.parent / "builtin"
@@ -28,9 +28,7 @@ log = logging.getLogger("earmark")
 
 def need_train_extra(job: str) -> None:
     if not all(map(importlib.util.find_spec, _TRAIN_EXTRA)):
-        raise EarmarkError(
-            f'{job} needs the train extra. In Earmark\'s folder, run: pip install ".[train]"'
-        )
+        raise missing_extra(job, "train")
 
 
 def cache_folder() -> Path:
