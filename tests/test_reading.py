@@ -81,6 +81,24 @@ def test_names_are_kept_as_typed(tmp_path, label, header):
     assert rows(earmark.read_events(path)) == [("a.b.c.wav", 1, 2, label), ("d.e", 3, 4, label)]
 
 
+@pytest.mark.parametrize("label", ['""', '"dog"', '5" nail', "car sound from left to right"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_label_from_audacity_is_kept_as_typed(tmp_path, label, line_end):
+    lines = [
+        '1.000000\t2.000000\t"cat"',
+        "\\\t100.000000\t900.000000",
+        f"3.000000\t4.500000\t{label}",
+    ]
+    events = earmark.read_events(write(tmp_path / "a.txt", line_end.join(lines)))
+    assert rows(events) == [("a", 1, 2, '"cat"'), ("a", 3, 4.5, label)]
+    assert events.extra["high_hz"][0] == 900
+
+
+def test_a_spreadsheet_quotes_what_audacity_does_not(tmp_path):
+    path = write(tmp_path / "a.txt", '1\t2\t"cat, small"\n3\t4.5\t"5"" nail"\n')
+    assert earmark.read_events(path).label.tolist() == ["cat, small", '5" nail']
+
+
 RAVEN = (
     "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq (Hz)\t"
     "Begin File\tFile Offset (s)\tSpecies\tCall\n"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from earmark.errors import EarmarkError
 from earmark.events import Events
-from earmark.formats import columns
+from earmark.formats import audacity, columns
 from earmark.formats.collector import NUMERIC_COLUMNS, Collector
 from earmark.formats.columns import Layout
 from earmark.formats.text import (
@@ -34,7 +34,9 @@ _SUMMARY = re.compile(r"#.*|(sub|grand )?totals?\b.*|sum:?", re.IGNORECASE)
 
 
 def read(text: str, into: Collector) -> None:
-    rows, separator = split_rows(text, columns.fit)
+    rows, separator = audacity.split_rows(text), "\t"
+    if not rows:
+        rows, separator = split_rows(text, columns.fit)
     at = columns.header_row(rows)
     try:
         if at is None:
