@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,8 +7,18 @@ from helpers import rows
 from hypothesis import given
 from hypothesis import strategies as st
 
+import earmark
 from earmark import EarmarkError, Events, Scores
 from earmark.spans import hardened, merged
+
+
+def test_tools_can_read_the_signature_of_every_public_call():
+    public = [getattr(earmark, name) for name in earmark.__all__]
+    for kind in [item for item in public if inspect.isclass(item)]:
+        public += [member for _, member in inspect.getmembers(kind)]
+    calls = [item for item in public if inspect.isfunction(item) or inspect.ismethod(item)]
+    results = {call.__qualname__: inspect.signature(call).return_annotation for call in calls}
+    assert (results["detect"], results["Scores.to_pandas"]) == (Events, "pandas.DataFrame")
 
 
 def test_events_go_through_pandas_and_back():

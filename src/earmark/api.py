@@ -104,7 +104,7 @@ def train_all(
     label_column: str | None = None,
     device: str | None = None,
     settings: Mapping[str, Any] | None = None,
-) -> Outcome:
+) -> "Outcome":
     """Every model of a `recipe`, which is a name or a TOML file, and the figures of its test.
 
     `settings` changes any of the recipe's keys, such as `{"loop.batch": 8}`.

@@ -193,7 +193,7 @@ class Events:
 
         return events_html(self)
 
-    def to_pandas(self) -> pandas.DataFrame:
+    def to_pandas(self) -> "pandas.DataFrame":
         """One row an event. `attrs["durations"]` keeps the recordings that have none."""
         import pandas
 
@@ -202,7 +202,7 @@ class Events:
         return frame
 
     @staticmethod
-    def from_pandas(frame: pandas.DataFrame) -> Events:
+    def from_pandas(frame: "pandas.DataFrame") -> Events:
         """From a frame whose columns are named as in any label table that Earmark reads."""
         from earmark.formats.event_table import from_frame
 

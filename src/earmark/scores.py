@@ -99,7 +99,7 @@ class Scores:
 
         return scores_html(self)
 
-    def to_pandas(self) -> pandas.DataFrame:
+    def to_pandas(self) -> "pandas.DataFrame":
         """The layout of DCASE and `sed_scores_eval`: onset, offset, then a column a label."""
         import pandas
 
@@ -107,7 +107,7 @@ class Scores:
         return pandas.DataFrame(table, columns=["onset", "offset", *self.labels])
 
     @classmethod
-    def from_pandas(cls, frame: pandas.DataFrame) -> Scores:
+    def from_pandas(cls, frame: "pandas.DataFrame") -> Scores:
         if list(frame.columns[:2]) != ["onset", "offset"]:
             raise EarmarkError("A frame of scores must begin with the columns onset and offset.")
         return cls.from_frames(frame.to_numpy(float), list(frame.columns[2:]))
