@@ -57,6 +57,7 @@ def test_a_table_as_people_save_it(tmp_path, name, encoding):
         (CLEAN.replace("0.5", "-0.5"), "line 2: the event runs from -0.5"),
         (CLEAN.replace("71.5", "soon"), "line 3: the offset is 'soon'"),
         (CLEAN.replace("71.5", ""), "line 3: only one"),
+        ("\t2.5\tdog\n3\t4\tcat\n", "line 1: only one"),
         (CLEAN.replace("Dog", ""), "line 2: the event has no label"),
         (CLEAN.replace("71.5", "1,234"), "line 3: the mark in '1,234'"),
         (CLEAN.replace("\t", ",").replace("big cat", "cat, big"), "line 3: there are more cells"),

@@ -211,12 +211,13 @@ def from_content(rows: list[Row]) -> tuple[Layout, list[Row]]:
     for line, cells in rows[:start]:
         if sum(map(bool, cells)) >= max(3, width):
             raise EarmarkError(f"line {line} is neither a known header nor an event. {_ASK}")
-    # Above the first event, only the name of an audio file is not part of a title.
+    # Above the first event, a row with neither an audio file's name nor a time is a title.
     named = columns.get("recording")
     above = [
         (line, cells)
         for line, cells in rows[:start]
-        if has_audio_suffix(cell_at(cells, named)) or is_number(cell_at(cells, first))
+        if has_audio_suffix(cell_at(cells, named))
+        or is_number(cell_at(cells, first) or cell_at(cells, first + 1))
     ]
     return Layout(columns), above + rows[start:]
 
