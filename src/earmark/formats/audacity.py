@@ -1,6 +1,5 @@
 """Audacity's label track. `event_table` reads its rows."""
 
-import io
 import math
 import re
 from typing import TextIO
@@ -8,24 +7,15 @@ from typing import TextIO
 import numpy as np
 
 from earmark.events import Events
-from earmark.formats.text import Row
 
 # An onset, an offset and a label. Or a backslash, and the band of the label above.
 _LINE = re.compile(r"(-?\d+[.,]\d{6}|\\)\t-?\d+[.,]\d{6}(\t[^\t]*)?")
 
 
-def split_rows(text: str) -> list[Row]:
-    """The rows of a file as Audacity saves it, with six decimals. Any other text gives none.
-
-    Audacity quotes nothing, so a quotation mark or a comma is part of its label.
-    """
-    rows = []
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        if _LINE.fullmatch(line.rstrip()):
-            rows.append((number, [cell.strip() for cell in line.split("\t")]))
-        elif line.strip():
-            return []
-    return rows
+def recognises(text: str) -> bool:
+    """Whether every line is as Audacity saves it, with six decimals."""
+    lines = (line[0].rstrip() for line in re.finditer(r"[^\r\n]+", text))
+    return all(_LINE.fullmatch(line) for line in lines if line)
 
 
 def write(events: Events, file: TextIO) -> None:

@@ -20,6 +20,7 @@ from earmark.formats.text import (
     protected,
     split_rows,
     unprotected,
+    unquoted_rows,
 )
 from earmark.names import has_audio_suffix, without_audio_suffix
 from earmark.times import format_seconds
@@ -34,8 +35,9 @@ _SUMMARY = re.compile(r"#.*|(sub|grand )?totals?\b.*|sum:?", re.IGNORECASE)
 
 
 def read(text: str, into: Collector) -> None:
-    rows, separator = audacity.split_rows(text), "\t"
-    if not rows:
+    if audacity.recognises(text):  # It quotes nothing, so a quotation mark is part of a label.
+        rows, separator = unquoted_rows(text, "\t"), "\t"
+    else:
         rows, separator = split_rows(text, columns.fit)
     at = columns.header_row(rows)
     try:

@@ -50,24 +50,30 @@ def split_rows(text: str, fit: Callable[[list[Row]], int]) -> tuple[list[Row], s
 
 
 def _rows(text: str, separator: str, most: int | None) -> list[Row]:
-    def parse(**options: int) -> Iterator[Row]:
-        lines = io.StringIO(text, newline=None)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)  # type: ignore[arg-type]
-        for raw in reader:
-            if any(cells := [cell.strip() for cell in raw]):
-                yield reader.line_num, cells
-
     try:
-        rows = list(islice(parse(strict=True), most))
+        rows = list(islice(_parsed(text, separator, strict=True), most))
         # Between tabs, a lone quote is a character in a name. It must not swallow rows.
         if not any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells):
             return rows
     except csv.Error:
         pass
+    return unquoted_rows(text, separator, most)
+
+
+def unquoted_rows(text: str, separator: str, most: int | None = None) -> list[Row]:
+    """The rows that are not blank, with a quotation mark read as any other character."""
     try:
-        return list(islice(parse(quoting=csv.QUOTE_NONE), most))
+        return list(islice(_parsed(text, separator, quoting=csv.QUOTE_NONE), most))
     except csv.Error:  # A cell of over 128 KiB: this is not the separator, or not a table.
         return [(1, [text[:80]])]
+
+
+def _parsed(text: str, separator: str, **options: int) -> Iterator[Row]:
+    lines = io.StringIO(text, newline=None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)  # type: ignore[arg-type]
+    for raw in reader:
+        if any(cells := [cell.strip() for cell in raw]):
+            yield reader.line_num, cells
 
 
 def protected(text: str) -> str:
