@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from earmark.detection.ensemble import ensemble
 from earmark.detection.manifest import ProfileName
-from earmark.detection.model import Audio, Model, PathLike
+from earmark.detection.model import Audio, Model
 from earmark.detection.runtime import OnnxRuntime
 from earmark.errors import EarmarkError
 from earmark.events import Events
+from earmark.files import PathLike
 from earmark.pretrained.cache import int8_graph, model_folder, need_train_extra
 
 if TYPE_CHECKING:

@@ -13,6 +13,8 @@ from typing import TextIO
 
 from earmark.errors import EarmarkError, some
 
+type PathLike = str | os.PathLike[str]
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

@@ -19,11 +19,11 @@ from earmark.detection.runtime import OnnxRuntime, Runtime
 from earmark.detection.windows import stitch, trailing_windows, windows
 from earmark.errors import EarmarkError
 from earmark.events import Events
+from earmark.files import PathLike
 from earmark.names import find_recordings, pick_labels
 from earmark.scores import Scores
 from earmark.times import SECOND
 
-type PathLike = str | os.PathLike[str]
 type Audio = PathLike | Sequence[PathLike] | ArrayLike | AudioStream
 
 

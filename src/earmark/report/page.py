@@ -16,13 +16,11 @@ from earmark.audio import stated_duration
 from earmark.cores import in_threads
 from earmark.decoding.decoder import Decoder
 from earmark.errors import AudioError, EarmarkError
-from earmark.files import refuse_to_replace, replacing, writing
+from earmark.files import PathLike, refuse_to_replace, replacing, writing
 from earmark.names import find_recordings
 from earmark.progress import Progress, unshown
 from earmark.report.findings import Findings
 from earmark.report.media import TILE, Media, make_media
-
-type PathLike = str | os.PathLike[str]
 
 EMBEDDED_SECONDS = 4 * 3600  # With more audio than this, it goes into a folder beside the page.
 MOST_COLUMNS = 2e6

@@ -1,7 +1,6 @@
 """`synthesise`: from a bank and a recipe to a folder of scenes."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from pydantic import Field
 
 from earmark.errors import EarmarkError, some
 from earmark.events import Events
+from earmark.files import PathLike
 from earmark.progress import Progress, unshown
 from earmark.settings import Settings, overlaid, read_settings, with_changes
 from earmark.synthesis.bank import Bank
@@ -22,8 +22,6 @@ from earmark.synthesis.plans import Plan
 from earmark.synthesis.rare import RareSettings, plan_mixture
 from earmark.synthesis.reading import read_bank
 from earmark.synthesis.scenes import SceneSettings, plan_scene
-
-type PathLike = str | os.PathLike[str]
 
 # Events lie wholly inside, 6 to 30 dB over a background at -55 dBFS, as in DESED's synthetic set.
 _DESED = {
