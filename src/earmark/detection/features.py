@@ -55,6 +55,12 @@ def spectrogram(samples: np.ndarray, rate: int) -> np.ndarray:
     return 10 * np.log10((spectrum.real**2 + spectrum.imag**2) @ _band_filters(rate) + 1e-12)
 
 
+def over_floor(levels: np.ndarray) -> np.ndarray:
+    """Return a spectrogram in whole decibels over each band's own noise floor."""
+    floor = np.maximum(np.percentile(levels, _FLOOR_PERCENTILE, axis=0), levels.max() - _RANGE_DB)
+    return np.rint(levels - floor).clip(-3, 127)
+
+
 class Extractor:
     """Turns samples at `rate` into rows of features, with the embeddings of `model`."""
 
@@ -70,11 +76,7 @@ class Extractor:
         )
 
     def of_samples(self, samples: np.ndarray) -> np.ndarray:
-        levels = spectrogram(samples, self.rate)
-        floor = np.maximum(
-            np.percentile(levels, _FLOOR_PERCENTILE, axis=0), levels.max() - _RANGE_DB
-        )
-        levels = np.rint(levels - floor).clip(-3, 127)
+        levels = over_floor(spectrogram(samples, self.rate))
         rows = np.zeros(-(-len(levels) // FRAMES_A_ROW), self.row)
         levels = np.pad(levels, ((0, -len(levels) % FRAMES_A_ROW), (0, 0)))
         rows["levels"] = levels.reshape(rows["levels"].shape)

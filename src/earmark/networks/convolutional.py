@@ -70,7 +70,16 @@ class ConvNet(nn.Module):
         self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, mel: Tensor) -> Tensor:
-        x = self.dropout(self.collapse(self.spectral(mel.transpose(1, 2)[:, None])))
+        return self.in_context(self.near(mel))
+
+    def near(self, mel: Tensor) -> Tensor:
+        """The first half, in which a frame sees about four others each way.
+
+        It gives (batch, width, 1, frames).
+        """
+        return self.dropout(self.collapse(self.spectral(mel.transpose(1, 2)[:, None])))
+
+    def in_context(self, x: Tensor) -> Tensor:
         for block in self.temporal:
             x = x + block(x)
         return self.dropout(x.flatten(2).transpose(1, 2))

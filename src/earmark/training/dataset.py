@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, zip_longest
@@ -235,20 +235,24 @@ def round_robin[Item](queues: Iterable[Iterable[Item]]) -> list[Item]:
     return [item for turn in zip_longest(*queues) for item in turn if item is not None]
 
 
-def balanced_order(segments: Sequence[Segment]) -> list[Segment]:
-    """An order that takes each class in turn, so that any first part of it has the rare ones too.
+def balanced(classes: Mapping[str, Collection[str]]) -> list[str]:
+    """The names in an order that takes each class in turn, so that any start has the rare ones too.
 
-    Audio without events counts as one more class.
+    Having no class counts as one more.
     """
-    by_name = {segment.name: segment for segment in segments}
     queues: dict[str | None, list[str]] = defaultdict(list)
-    for name in shuffled(by_name):
-        labels = sorted(by_name[name].labels())
-        for label in labels:
+    for name in shuffled(classes):
+        for label in sorted(classes[name]):
             queues[label].append(name)
-        if not labels:
+        if not classes[name]:
             queues[None].append(name)
-    return [by_name[name] for name in dict.fromkeys(round_robin(queues.values()))]
+    return list(dict.fromkeys(round_robin(queues.values())))
+
+
+def balanced_order(segments: Sequence[Segment]) -> list[Segment]:
+    by_name = {segment.name: segment for segment in segments}
+    order = balanced({name: segment.labels() for name, segment in by_name.items()})
+    return [by_name[name] for name in order]
 
 
 class AudioCache:

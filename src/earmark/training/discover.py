@@ -337,7 +337,7 @@ def fit_to_data(
     fixed_window = None
     if not network.variable_length:  # It keeps its number of frames.
         fixed_window = start_window * frame / (start.frame_samples / start.sample_rate)
-    weak = [source for source in sources if source.is_weak]
+    weak = [source for source in sources if source.is_weak and source.settings.share]
     settings = fine_tuning_defaults(frame, fixed_window, gpu=gpu, weak_labels=bool(weak))
     if network.variable_length:
         crop = settings["crop"]

@@ -40,6 +40,7 @@ from earmark.training.dataset import LabelEncoder
 from earmark.training.discover import SourceManifest, find_sources, fit_to_data, model_labels
 from earmark.training.few_marks import are_few_marks, asks_for_network, learn_with_find
 from earmark.training.learner import EmbeddingCache, Learner
+from earmark.training.locating import with_times
 from earmark.training.loop import CHECKPOINT, EarlyStopping, Job, fit, make_fabric
 from earmark.training.recipe import DEFAULT_MINUTES, MEAN_TEACHER, Recipe
 from earmark.training.split import DataModule
@@ -65,6 +66,9 @@ def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began:
     if not asks_for_network(settings) and are_few_marks(sources) and not stored_record(output):
         with _explaining_write_errors(output):
             return learn_with_find(sources, given, output)
+    record = RunRecord(settings=as_stored(settings), seed=seed, data=_checksum(sources))
+    if "network" not in settings and not given.sources:
+        sources = [*_located(sources[0], given, output), *sources[1:]]
     recipe, start = _with_defaults(settings, given, sources, data, output, gpu)
     if not is_leader:
         with tempfile.TemporaryDirectory() as temporary:
@@ -72,7 +76,6 @@ def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began:
             fit(job)
         raise SystemExit(0)  # The first machine saves the model.
 
-    record = RunRecord(settings=as_stored(settings), seed=seed, data=_checksum(sources))
     with _explaining_write_errors(output), _workspace(output, record) as folder:
         baseline = None
         if recipe.baseline:
@@ -115,6 +118,22 @@ def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began:
         _publish(exporter.folder, output)
 
 
+def _located(source: SourceManifest, given: Recipe, output: Path) -> list[SourceManifest]:
+    """Weak labels get times, except in a stopped run of a release that gave them none."""
+    is_stopped = ((output / RUN).parent / CHECKPOINT).exists()
+    if not source.is_weak or (is_stopped and RunRecord.load(output / RUN).format_version == 1):
+        return [source]
+    network, minutes = load_network(_builtin(output)), given.minutes or DEFAULT_MINUTES
+    return with_times(source, network, given.data.held_out_share, minutes)
+
+
+def _builtin(output: Path) -> Path:
+    """The folder of the built-in model, as it was when the run began."""
+    state = (output / RUN).parent
+    has_copy = (state / CHECKPOINT).exists() and (state / BUILTIN_COPY).is_dir()
+    return state / BUILTIN_COPY if has_copy else BUILTIN
+
+
 def _with_defaults(
     settings: Mapping[str, Any],
     given: Recipe,
@@ -126,18 +145,14 @@ def _with_defaults(
     """The recipe with what it leaves open filled in, and the folder of the starting model."""
     has_network = "network" in settings
     name = given.start_from or ("none" if has_network else "builtin")
-    state = (output / RUN).parent
-    if name not in ("builtin", "none"):
-        folder = _find_model(name, data)
-    elif (state / CHECKPOINT).exists() and (state / BUILTIN_COPY).is_dir():
-        folder = state / BUILTIN_COPY
-    elif (state / CHECKPOINT).exists() and given.loop.frozen and name == "builtin":
+    # A run that starts from none still takes the built-in model's shape.
+    folder = _builtin(output) if name in ("builtin", "none") else _find_model(name, data)
+    is_stopped = ((output / RUN).parent / CHECKPOINT).exists()
+    if name == "builtin" and folder == BUILTIN and is_stopped and given.loop.frozen:
         raise EarmarkError(
             f"Release 0.2 began the run in {output}, and kept no copy of the parts that it froze. "
             "Finish it with release 0.3. The model then opens in this one."
         )
-    else:
-        folder = BUILTIN  # A run that starts from none still takes its shape.
     manifest, start = Manifest.load(folder / MANIFEST), None if name == "none" else folder
 
     defaults: dict[str, Any] = {}

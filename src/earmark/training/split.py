@@ -55,7 +55,7 @@ STRETCHES = 14  # ...about so many stretches, of which some are held out.
 type Groups = dict[str, list[Segment]]  # A group is held out whole, or not at all.
 
 
-def _sufficient_share(share: float, count_events: Callable[[float], int]) -> float:
+def sufficient_share(share: float, count_events: Callable[[float], int]) -> float:
     """The first share, from `share` on, that holds out enough events for a figure."""
     for candidate in (share, *(larger for larger in LARGER_SHARES if larger > share)):
         if count_events(candidate) >= LEAST_EVENTS:
@@ -122,7 +122,7 @@ def _hold_out_groups(
         return sum(len(s.reviewed_rows()) for group in choose(share).values() for s in group)
 
     if settings.held_out is None:
-        share = _sufficient_share(share, count_events)
+        share = sufficient_share(share, count_events)
     held = choose(share)
     return [segment for segment in segments if group_of(segment) not in held], held
 
@@ -353,7 +353,7 @@ class DataModule:
         bank = decoded(read_bank(events, backgrounds, rate, others), seconds)
         share = self._held_out_share(settings)
         if share and settings.held_out is None:
-            share = _sufficient_share(share, lambda share: len(bank.split(share)[1].events))
+            share = sufficient_share(share, lambda share: len(bank.split(share)[1].events))
         kept, held = bank.split(share) if share else (bank, replace(bank, events=[]))
         if lost := sorted(set(bank.labels) - set(kept.labels)):
             raise EarmarkError(
