@@ -43,14 +43,14 @@ def loud_spans(samples: np.ndarray, sample_rate: int) -> tuple[list[Span], float
 
 def as_events(spans: list[Span]) -> list[Span]:
     """Close the short gaps between one label's spans, and lengthen the short events."""
-    events = [(onset, max(offset, onset + SHORTEST_EVENT)) for onset, offset in _close_gaps(spans)]
-    return _close_gaps(events)
+    events = [(onset, max(offset, onset + SHORTEST_EVENT)) for onset, offset in close_gaps(spans)]
+    return close_gaps(events)
 
 
-def _close_gaps(spans: list[Span]) -> list[Span]:
+def close_gaps(spans: list[Span], under: float = SHORTEST_GAP) -> list[Span]:
     merged: list[Span] = []
     for onset, offset in sorted(spans):
-        if merged and onset - merged[-1][1] < SHORTEST_GAP:
+        if merged and onset - merged[-1][1] < under:
             merged[-1] = (merged[-1][0], max(merged[-1][1], offset))
         else:
             merged.append((onset, offset))

@@ -12,7 +12,7 @@ from numpy.random import Generator
 from pydantic import Field
 
 from earmark.errors import EarmarkError, some
-from earmark.synthesis.bank import Bank, Clip, loud_spans
+from earmark.synthesis.bank import Bank, Clip, close_gaps, loud_spans
 from earmark.synthesis.mixing import Decibels, Plan, Sound, rms
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -203,6 +203,10 @@ def _sound(
 
 # The mixtures of DCASE 2017 task 2: a background as it was recorded, and at most one event.
 
+# A longer pause in a clip parts two events. One label over both would call silence an event, and a
+# detector that heard both would be charged a false alarm.
+LONGEST_PAUSE = 0.25
+
 
 @dataclass(frozen=True)
 class RareSettings:
@@ -216,7 +220,7 @@ class RareSettings:
 
 
 def plan_mixture(bank: Bank, label: str | None, settings: RareSettings, rng: Generator) -> Plan:
-    """Draw a mixture. Its event runs from a clip's first loud frame to its last."""
+    """Draw a mixture. Its event is a clip's longest, from its first loud frame to its last."""
     rate, background = bank.sample_rate, pick(bank.backgrounds, rng)
     length = round(settings.seconds * rate)
     first = int(rng.integers(max(1, len(background.samples) - length + 1)))
@@ -224,8 +228,9 @@ def plan_mixture(bank: Bank, label: str | None, settings: RareSettings, rng: Gen
     if label:
         clip = pick(bank.by_label[label], rng)
         loud = loud_spans(clip.samples, rate)[0] or bank.activity(clip)
-        begin = round(loud[0][0] * rate)
-        event = clip.samples[begin : round(loud[-1][1] * rate)][:length]
+        onset, offset = max(close_gaps(loud, LONGEST_PAUSE), key=lambda span: span[1] - span[0])
+        begin = round(onset * rate)
+        event = clip.samples[begin : round(offset * rate)][:length]
         start = int(rng.integers(max(1, length - len(event))))
         under = background.samples[first : first + length].take(
             start + np.arange(len(event)), mode="wrap"
