@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from earmark.detection.model import Profile
 from earmark.networks.frontend import MelSettings
-from earmark.networks.network import Architecture, Gate, NetworkSettings
+from earmark.networks.network import Architecture, Gate, NetworkSettings, OwnSettings
 from earmark.recipes import experiments
 from earmark.synthesis.scenes import SceneSettings
 from earmark.training import recipe
@@ -61,7 +61,7 @@ def test_every_key_has_its_base_value(heading):
 
 def test_every_architecture_has_its_base_values():
     rows = table("`network.architecture`")
-    for kind in get_args(Architecture):
+    for kind in set(get_args(Architecture)) - {OwnSettings}:  # No recipe describes that one.
         shown = tomllib.loads("\n".join(re.findall("`(.*?)`", rows[kind().name][0])))
         assert shown | {"name": kind().name} == TypeAdapter(kind).dump_python(kind(), mode="json")
 
@@ -70,7 +70,7 @@ def test_every_architecture_has_its_base_values():
     ("column", "window", "gpu"), [(0, None, False), (1, None, True), (2, 10, False), (3, 10, True)]
 )
 def test_a_default_run_has_the_values_shown(column, window, gpu):
-    defaults = recipe.fine_tuning_defaults(0.04, window, gpu=gpu, weak_labels=False)
+    defaults = recipe.fine_tuning_defaults(0.04, window, gpu=gpu, weak_labels=False, frozen=not gpu)
     used = recipe.Recipe.parse(defaults, "defaults").model_dump(mode="json")
     rows = table("A default run")
     assert {f"loop.{key}" for key in defaults["loop"]} <= set(rows)

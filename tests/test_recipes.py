@@ -107,7 +107,7 @@ def test_dcase2017_task4(cli, zenodo, monkeypatch):
     assert "The rest belong in cars/audio" in errors
     for name in ("mlp", "final"):
         assert value(results, f"{name}/results", "segment_f1") > 0.8
-        assert value(results, f"{name}/results", "tagging_f1") > 0.8
+        assert value(results, f"{name}/results", "tagging_f1") > 0.9
 
 
 # Small checkpoints in the layout of the released ones. The names are those that the authors' source
@@ -215,7 +215,7 @@ def test_dcase2024_and_its_submission(cli, zenodo, monkeypatch):
     assert status == 1 and len(out.splitlines()) == 3
     assert all(text in out for text in ("run3.output is missing", "27 classes", "word baseline"))
     assert value(results, "runs/results", "psds1") > 0.7  # By chance, 0 and 0.05.
-    assert value(results, "runs/results", "mpauc") > 0.7
+    assert value(results, "runs/results", "mpauc") > 0.8
 
 
 def test_realdesed(cli, zenodo, monkeypatch):

@@ -20,6 +20,7 @@ from earmark.files import PathLike, writing
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+    from torch.nn import Module
 
     from earmark.decoding.decoder import Decoder
     from earmark.detection.model import Model
@@ -113,7 +114,8 @@ def parse_change(text: str) -> tuple[str, Any]:
 # The settings of Earmark's jobs. Each is declared once, here. The keywords of the Python call, the
 # flags of the command and the manual's reference all come from these classes.
 
-type ModelLike = PathLike | Sequence[PathLike] | Model
+type ModelLike = PathLike | Sequence[PathLike] | Model | Module
+type StartLike = PathLike | Module
 type Examples = PathLike | Events | Sequence[PathLike | Events]
 type DecoderLike = PathLike | Decoder
 type EventsLike = PathLike | Events | DataFrame | Mapping[str, list[tuple[float, float, str]]]
@@ -619,9 +621,10 @@ class TrainSettings(Settings):
     steps: int | None = Field(
         None, description="Train for this many steps. The same seed then gives the same model."
     )
-    start_from: Annotated[PathLike | None, Flag(str)] = Field(
+    start_from: Annotated[StartLike | None, Flag(str)] = Field(
         None,
-        description="The name or folder of the model to begin with, or none for random weights. "
+        description="The name or folder of the model to begin with, hf:NAME for an encoder from "
+        "Hugging Face, or none for random weights. In Python it can be a torch.nn.Module. "
         "By default builtin, unless the recipe describes a network.",
     )
     partial_labels: bool = Field(

@@ -76,7 +76,8 @@ def _show_model(folder: str, provenance: dict[str, Any]) -> None:
 def _costs(costs: dict[str, Any]) -> str:
     macs = costs["macs"] if "macs" in costs else costs["macs_thop"]  # As release 0.3 stored them.
     energy = ", ".join(f"{stage} {_energy(used)}" for stage, used in costs["energy"].items())
-    return f"{costs['parameters']:,} parameters, {macs / 1e9:.3g} GMACs in 10 s. Energy: {energy}."
+    work = f", {macs / 1e9:.3g} GMACs in 10 s" if macs else ""
+    return f"{costs['parameters']:,} parameters{work}. Energy: {energy}."
 
 
 def _show_results(results: dict[str, Any]) -> None:
@@ -150,8 +151,8 @@ def info(model: Name, json: terminal.Json = False) -> None:
 
 @models.command("import")
 def import_checkpoint(
-    name: Annotated[str, Argument(description="Which published model the file is.")],
-    checkpoint: Annotated[Path, Argument(description="The authors' file.")],
+    name: Annotated[str, Argument(description="Which published model the file is, or onnx.")],
+    checkpoint: Annotated[Path, Argument(description="The authors' file, or your ONNX file.")],
     output: Annotated[
         Path | None,
         Option(
@@ -164,16 +165,34 @@ def import_checkpoint(
     teacher: Annotated[
         bool, Option("--teacher", description="Take dcase2024's teacher, not its student.")
     ] = False,
+    labels: Annotated[
+        str | None,
+        Option(description="For onnx: its labels with commas between, or a file with one a line."),
+    ] = None,
+    rate: Annotated[int | None, Option(description="For onnx: its sample rate.")] = None,
+    window: Annotated[
+        float | None, Option(description="For onnx: the seconds that it hears at once.")
+    ] = None,
 ) -> None:
-    """Turn the authors' checkpoint into a model folder."""
+    """Turn the authors' checkpoint, or an ONNX file of your own, into a model folder."""
     from earmark.detection.catalogue import PUBLISHED
     from earmark.detection.conversion import import_model
     from earmark.detection.published import cache_folder, published_name
 
+    if name.lower() == "onnx":
+        if not output or backbone or teacher:
+            raise EarmarkError("onnx needs a folder with -o, and takes no --backbone or --teacher.")
+        need_train_extra("Importing an ONNX file")
+        from earmark.networks.own import import_onnx
+
+        import_onnx(checkpoint, output, labels, rate, window)
+        return terminal.note(f"Saved {output}.")
     if not (known := published_name(name)):
         raise EarmarkError(
-            f"There is no published model {name!r}. Choose from {', '.join(PUBLISHED)}."
+            f"There is no published model {name!r}. Choose from {', '.join(PUBLISHED)} or onnx."
         )
+    if labels or rate or window:
+        raise EarmarkError("--labels, --rate and --window are only for onnx.")
     folder = output or cache_folder() / known
     import_model(known, checkpoint, folder, backbone, teacher, needs_classes=not output)
     terminal.note(f"Saved {folder}.")

@@ -191,6 +191,10 @@ class Decoder(StoredSettings):
         return Scores(np.column_stack(columns), scores.labels, edges=all_edges / SECOND)
 
 
+# For a model of which nothing tells how long its events are.
+UNTUNED = Decoder(default=Rule(method="hysteresis", length=0.2))
+
+
 def _filtered(rule: Rule, edges: np.ndarray, row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Filter one class's scores. Boxes have edges of their own, so edges are returned too."""
     if rule.method != "boxes":

@@ -67,6 +67,14 @@ class Profile(Settings):
         return self
 
 
+def fixed_windows(window: float) -> dict[str, Profile]:
+    """The two profiles of a network that knows only windows of this length."""
+    return {
+        "offline": Profile(window=window, hop=window / 2),
+        "live": Profile(window=window, hop=window / 10, look_ahead=window / 20),
+    }
+
+
 class Manifest(StoredSettings):
     format_version: Literal[1] = 1
     labels: tuple[str, ...]  # None at all for a backbone without a head.
@@ -78,7 +86,7 @@ class Manifest(StoredSettings):
     parameters: int | None = None
     macs: int | None = None  # Multiply-accumulates for 10 s, without the front end.
     # `networks` builds the PyTorch network from these. Detection needs only the graph.
-    front_end: dict[str, Any] = {}
+    front_end: dict[str, Any] | None = {}  # None for a network that a user brought.
     architecture: dict[str, Any] = {}
     frozen: dict[str, Any] | None = None
     attention: bool = False

@@ -5,9 +5,9 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from earmark.decoding.decoder import Decoder
 from earmark.detection.catalogue import LICENCE, MICROSOFT_BEATS, PUBLISHED
@@ -29,6 +29,10 @@ from earmark.detection.model import (
 from earmark.errors import EarmarkError, need_train_extra
 from earmark.files import PathLike, digest, replacing
 from earmark.settings import ModelSettings, ProfileName
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from torch.nn import Module
 
 BUILTIN = Path(__file__).parent.parent / "builtin"
 TIMEOUT_SECONDS = 30
@@ -62,7 +66,7 @@ def local_folder(model: str | os.PathLike[str]) -> Path | None:
     if not (folder / MANIFEST).is_file():
         raise EarmarkError(
             f"There is no model {str(model)!r}. Give a folder that holds {MANIFEST}, or one of "
-            f"builtin, {', '.join(PUBLISHED)}."
+            f"builtin, {', '.join(PUBLISHED)}. To train from Hugging Face, write hf:OWNER/NAME."
         )
     return folder
 
@@ -115,7 +119,7 @@ def int8_graph(folder: Path) -> Path:
 
 
 def load_model(
-    model: PathLike | Sequence[PathLike] = "builtin",
+    model: PathLike | Sequence[PathLike] | Module = "builtin",
     *,
     device: str = "cpu",
     runtime: Literal["onnx", "torch"] | None = None,
@@ -127,7 +131,12 @@ def load_model(
     A published model is downloaded the first time that it is named. The CPU runs ONNX Runtime in
     float32, and any other `device` runs PyTorch in half precision, unless `runtime` and
     `precision` say otherwise. The `live` profile has windows and a decoder for audio as it comes.
+
+    A `torch.nn.Module` of your own, with `labels`, is a model too. It runs in PyTorch.
     """
+    is_module = hasattr(model, "state_dict")
+    if is_module and not runtime:
+        runtime = "torch"
     runtime = runtime or ("onnx" if device == "cpu" and precision != "half" else "torch")
     precision = precision or ("float32" if device.startswith("cpu") else "half")
     if profile not in ("offline", "live"):
@@ -141,6 +150,12 @@ def load_model(
         )
     if runs_torch:
         need_train_extra(f"Running PyTorch on {device!r}")
+    if not isinstance(model, str | os.PathLike | Iterable) or is_module:
+        if not (is_module and runs_torch):
+            raise EarmarkError(f"{model!r:.60} is no model that {runtime} can run.")
+        from earmark.networks.own import module_as_model
+
+        return module_as_model(model, device, precision == "half", profile)  # type: ignore[arg-type]
     names = [model] if isinstance(model, str | os.PathLike) else model
     for name in names:
         local_folder(name)  # An error names the model as it was given.
@@ -241,8 +256,8 @@ def describe(model: str) -> dict[str, Any]:
 # extra, but not PyTorch.
 
 
-def write_standalone(folder: Path, output: Path) -> None:
-    """Write one file with the weights inside, and what is needed to use it in its metadata."""
+def standalone_graph(folder: Path) -> ModelProto:
+    """The graph with its weights inside, and what is needed to use it in its metadata."""
     import onnx
     import safetensors.numpy
 
@@ -261,6 +276,11 @@ def write_standalone(folder: Path, output: Path) -> None:
     facts = {"labels", "sample_rate", "frame_samples", "variable_length", "offline"}
     stated = Manifest.load(folder / MANIFEST).model_dump(include=facts)
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in stated.items()})
+    return graph
+
+
+def write_standalone(folder: Path, output: Path) -> None:
+    graph = standalone_graph(folder)
     with replacing(output) as draft:
         draft.write_bytes(graph.SerializeToString())
 

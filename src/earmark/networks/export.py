@@ -4,10 +4,14 @@ The weights are stored once, as safetensors. The ONNX graph points into that sam
 """
 
 import logging
+import math
+import warnings
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import onnx
 import safetensors.numpy
 import safetensors.torch
@@ -15,6 +19,7 @@ import torch
 from onnxscript import optimizer
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -23,16 +28,20 @@ from earmark.detection.model import (
     MANIFEST,
     WEIGHTS,
     Manifest,
+    OnnxRuntime,
     damaged,
     weights_header,
 )
+from earmark.detection.published import standalone_graph
 from earmark.errors import EarmarkError
 from earmark.networks.convolutional import ONNX_TRANSLATIONS
 from earmark.networks.frontend import LogMel
 from earmark.networks.network import Network, NetworkSettings
 
 # Tracing takes seconds, and a graph holds no weights. So networks of one shape share their graph.
-_graphs: dict[tuple[str, int, int], bytes] = {}
+type _Graphs = dict[tuple[str, int, int], bytes]
+_graphs: _Graphs = {}
+_own_graphs: WeakKeyDictionary[Network, _Graphs] = WeakKeyDictionary()
 
 
 # From a model folder to a network, and back.
@@ -73,21 +82,50 @@ def save_network(network: Network, folder: Path, **described: Any) -> Manifest:
     """Write the weights, the graph and the manifest. The keywords are those of `describe`."""
     settings, network = network.settings, network.cpu().eval()
     manifest = describe(network, **described)
-    manifest = manifest.changed(macs=count_macs(network, min(10, manifest.offline.window)))
+    if isinstance(network.backbone, FrozenGraph):  # PyTorch cannot see into a graph to count.
+        inside = network.backbone.manifest.parameters or 0
+        manifest = manifest.changed(parameters=inside + (manifest.parameters or 0))
+    else:
+        seconds = min(10 if settings.front_end else math.inf, manifest.offline.window)
+        manifest = manifest.changed(macs=count_macs(network, seconds))
     folder.mkdir(parents=True, exist_ok=True)
-    weights = safetensors.torch.save(
-        {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+    weights = safetensors.torch.save(  # Copies, because it refuses tensors that share memory.
+        {name: tensor.contiguous().clone() for name, tensor in network.state_dict().items()}
     )
     window = round(manifest.offline.window * settings.sample_rate)
-    shape = repr(settings), len(manifest.labels), window
-    if shape not in _graphs:
-        graph = _trace(network, window)
-        _point_at(graph, weights)
-        _graphs[shape] = graph.SerializeToString()
     (folder / WEIGHTS).write_bytes(weights)
-    (folder / GRAPH).write_bytes(_graphs[shape])
+    (folder / GRAPH).write_bytes(_graph(network, weights, window))
+    if not settings.front_end:
+        _check_graph(network, folder / GRAPH, window)
     manifest.save(folder / MANIFEST)
     return manifest
+
+
+def _graph(network: Network, weights: bytes, window: int) -> bytes:
+    if isinstance(network.backbone, FrozenGraph):
+        theirs = standalone_graph(network.backbone.folder)
+        return rewired(theirs, "embeddings", head=network.head).SerializeToString()
+    # The settings of a user's own network do not tell what it computes.
+    graphs = _graphs if network.settings.front_end else _own_graphs.setdefault(network, {})
+    shape = repr(network.settings), network.head.out_features if network.head else 0, window
+    if shape not in graphs:
+        graph = _trace(network, window)
+        _point_at(graph, weights)
+        graphs[shape] = graph.SerializeToString()
+    return graphs[shape]
+
+
+@torch.no_grad()
+def _check_graph(network: Network, graph: Path, window: int) -> None:
+    """A user's code may do what tracing does not see, and the model would then be wrong."""
+    samples = 0.1 * torch.randn(1, window, generator=torch.Generator().manual_seed(0))
+    expected = network(samples)[1].numpy()
+    found = OnnxRuntime(graph).embeddings(samples.numpy())
+    if not np.abs(found - expected).max() <= 1e-3 + 0.01 * np.abs(expected).max():
+        raise EarmarkError(
+            "The network gives other values in ONNX than in PyTorch. In evaluation mode it must "
+            "not be random, and must compute only with PyTorch's operations."
+        )
 
 
 def count_macs(network: Network, window: float = 10) -> int:
@@ -106,20 +144,27 @@ def count_macs(network: Network, window: float = 10) -> int:
 
 
 def _trace(network: Network, window: int) -> onnx.ModelProto:
-    dynamic = {0: torch.export.Dim.AUTO}
+    # Detection runs one window at a time. A user's code may well fix the batch's size in a graph.
+    batch, dynamic = (2, {0: torch.export.Dim.AUTO}) if network.settings.front_end else (1, {})
     if network.settings.variable_length:
         dynamic[1], window = torch.export.Dim.AUTO, 100 * network.settings.frame_samples
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    program = torch.onnx.export(
-        network,
-        (torch.zeros(2, window),),
-        dynamic_shapes=(dynamic,),
-        input_names=["samples"],
-        output_names=["logits", "embeddings"],
-        custom_translation_table=ONNX_TRANSLATIONS,
-        optimize=False,  # It would fold the weights into new ones. The runtime does that.
-        verbose=False,
-    )
+    # PyTorch's own recurrent layers set this off.
+    warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
+    try:
+        program = torch.onnx.export(
+            network,
+            (torch.zeros(batch, window),),
+            dynamic_shapes=(dynamic,),
+            input_names=["samples"],
+            output_names=["logits", "embeddings"],
+            custom_translation_table=ONNX_TRANSLATIONS,
+            optimize=False,  # It would fold the weights into new ones. The runtime does that.
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = error.__cause__ or error
+        raise EarmarkError(f"The network cannot be exported to ONNX: {cause!s:.500}") from error
     assert program
     stored = set(network.state_dict())
 
@@ -136,11 +181,16 @@ def _trace(network: Network, window: int) -> onnx.ModelProto:
     )
     optimizer.remove_unused_nodes(program.model)
     graph = program.model_proto
-    # The exporter notes source files' paths, which must not travel with a shared model.
+    _clear_notes(graph)
+    return graph
+
+
+def _clear_notes(graph: onnx.ModelProto) -> None:
+    """An exporter notes source files' paths, which must not travel with a shared model."""
     parts: list[Any] = [graph, graph.graph, *graph.graph.node, *graph.graph.value_info]
     for part in parts:
         part.ClearField("metadata_props")
-    return graph
+        part.ClearField("doc_string")
 
 
 def _point_at(graph: onnx.ModelProto, weights: bytes) -> None:
@@ -151,3 +201,66 @@ def _point_at(graph: onnx.ModelProto, weights: bytes) -> None:
             begin, end = index[tensor.name]["data_offsets"]
             onnx.external_data_helper.set_external_data(tensor, WEIGHTS, start + begin, end - begin)
             tensor.ClearField("raw_data")
+
+
+# A network that is known only by its graph.
+
+
+class FrozenGraph(nn.Module):
+    """The graph in a model folder, as a backbone that cannot learn."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder, self.manifest = folder, Manifest.load(folder / MANIFEST)
+        self.sample_rate, self.window = self.manifest.sample_rate, self.manifest.offline.window
+        self._runtime = OnnxRuntime(folder / GRAPH)
+
+    def forward(self, samples: Tensor) -> Tensor:
+        rows = [self._runtime.embeddings(row[None]) for row in samples.cpu().numpy()]
+        return torch.from_numpy(np.concatenate(rows)).to(samples.device)
+
+    def __reduce__(self) -> tuple:  # A session can be neither copied nor sent to a process.
+        return FrozenGraph, (self.folder,)
+
+
+def rewired(
+    theirs: onnx.ModelProto,
+    embeddings: str,
+    logits: str = "",
+    *,
+    head: nn.Linear | None = None,
+    frames: np.ndarray | None = None,
+) -> onnx.ModelProto:
+    """Give a graph Earmark's input and outputs, which are its values of these names.
+
+    A `head` makes new logits of the embeddings. With `frames`, only those rows are given.
+    """
+    graph = onnx.compose.add_prefix(theirs, "own/")  # So that no name is taken.
+    _clear_notes(graph)
+    nodes, constants = graph.graph.node, graph.graph.initializer
+    node, tensor = onnx.helper.make_node, onnx.numpy_helper.from_array
+    stored = {constant.name for constant in constants}
+    inputs = [value.name for value in graph.graph.input if value.name not in stored]
+    if len(inputs) != 1:
+        raise ValueError(f"it has {len(inputs)} inputs")
+    nodes.insert(0, node("Identity", ["samples"], inputs))
+    outputs = {"embeddings": embeddings} | ({} if head else {"logits": logits})
+    for ours, name in outputs.items():
+        if frames is None:
+            nodes.append(node("Identity", [f"own/{name}"], [ours]))
+        else:
+            constants.append(tensor(frames, f"{ours}.frames"))
+            nodes.append(node("Gather", [f"own/{name}", f"{ours}.frames"], [ours], axis=1))
+    if head:
+        constants.append(tensor(head.weight.detach().numpy().T, "head.matrix"))
+        constants.append(tensor(head.bias.detach().numpy(), "head.offset"))
+        nodes.append(node("MatMul", ["embeddings", "head.matrix"], ["head.product"]))
+        nodes.append(node("Add", ["head.product", "head.offset"], ["logits"]))
+
+    def value(name: str, *shape: str) -> onnx.ValueInfoProto:
+        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape or None)
+
+    del graph.graph.input[:], graph.graph.output[:]
+    graph.graph.input.append(value("samples", "batch", "length"))
+    graph.graph.output.extend([value("logits"), value("embeddings")])
+    return graph

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from earmark.detection.catalogue import PUBLISHED
 from earmark.detection.conversion import TEMPLATES
-from earmark.detection.model import GRAPH, MANIFEST, WEIGHTS, Profile, weights_header
+from earmark.detection.model import GRAPH, MANIFEST, WEIGHTS, fixed_windows, weights_header
 from earmark.files import replacing
 from earmark.networks.convolutional import CrnnSettings, MlpSettings
 from earmark.networks.export import save_network
@@ -97,13 +97,7 @@ NETWORKS = {
 def write_template(name: str, folder: Path, has_classes: bool = True) -> None:
     """Write a published network's model folder, with only the header of its weights file."""
     labels = PUBLISHED[name].labels if has_classes else ()
-    save_network(
-        Network(NETWORKS[name], len(labels)),
-        folder,
-        labels=labels,
-        offline=Profile(window=10, hop=5),
-        live=Profile(window=10, hop=1, look_ahead=0.5),
-    )
+    save_network(Network(NETWORKS[name], len(labels)), folder, labels=labels, **fixed_windows(10))
     _, start = weights_header((folder / WEIGHTS).read_bytes())
     os.truncate(folder / WEIGHTS, start)
 

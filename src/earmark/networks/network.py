@@ -4,11 +4,13 @@ A backbone maps (batch, mel frames, bands) to embeddings (batch, frames, width).
 class of settings, which gives that `width`, the `stride` in mel frames, and a method to `build` it.
 """
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, max_pool1d, softplus
 
-from earmark.detection.model import migrate_network
+from earmark.detection.model import MANIFEST, Manifest, migrate_network
 from earmark.errors import EarmarkError
 from earmark.networks.convolutional import ConvNetSettings, CrnnSettings, MlpSettings
 from earmark.networks.frontend import LogMel, MelSettings
@@ -24,12 +26,32 @@ from earmark.networks.pretrained import AtstSettings, BeatsSettings, MobileNetSe
 
 LIFT_CEILING = -2.0  # A logit. What was lifted stays under it, and so makes no event.
 LARGEST_SIZE = 10_000
-Architecture = (
-    ConvNetSettings | AtstSettings | BeatsSettings | MobileNetSettings | CrnnSettings | MlpSettings
-)
 
 
 # What a network is made of. `model.json` and a recipe's `network` table have these keys.
+
+
+@dataclass(frozen=True)
+class OwnSettings:
+    """A backbone that the user brought. It takes samples, so it has no front end."""
+
+    name: Literal["own"] = "own"
+    width: int = 0
+    stride: int = 0  # In samples.
+
+    def build(self, bands: int) -> nn.Module:
+        raise ValueError("it is a user's own network, which runs only in ONNX Runtime on the CPU")
+
+
+Architecture = (
+    ConvNetSettings
+    | AtstSettings
+    | BeatsSettings
+    | MobileNetSettings
+    | CrnnSettings
+    | MlpSettings
+    | OwnSettings
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +100,7 @@ class FrozenSettings:
 @dataclass(frozen=True)
 class NetworkSettings:
     sample_rate: Annotated[int, Field(ge=1000, le=10_000_000)] = 16000
-    front_end: MelSettings = field(default_factory=MelSettings)
+    front_end: MelSettings | None = field(default_factory=MelSettings)
     architecture: Architecture = field(default_factory=ConvNetSettings)
     frozen: FrozenSettings | None = None
     attention: bool = False  # Whether the head can pool frames into clip scores by attention.
@@ -92,13 +114,20 @@ class NetworkSettings:
     def __post_init__(self) -> None:
         if self.frozen and not isinstance(self.architecture, CrnnSettings):
             raise ValueError("only the crnn fuses a frozen backbone")
+        if isinstance(self.architecture, OwnSettings) != (self.front_end is None):
+            raise ValueError("every network but a user's own has a front end")
         sizes = [value for value in astuple(self.architecture) if isinstance(value, int | float)]
-        if not all(0 <= size <= LARGEST_SIZE for size in sizes) or self.frame_samples < 1:
+        largest = LARGEST_SIZE if self.front_end else math.inf
+        if not all(0 <= size <= largest for size in sizes) or self.frame_samples < 1:
             raise ValueError(f"the architecture's sizes and strides must be up to {LARGEST_SIZE}")
 
     @property
     def frame_samples(self) -> int:
-        return self.front_end.hop * self.architecture.stride
+        return (self.front_end.hop if self.front_end else 1) * self.architecture.stride
+
+    @property
+    def bands(self) -> int:
+        return self.front_end.bands if self.front_end else 0
 
     @property
     def variable_length(self) -> bool:
@@ -112,17 +141,24 @@ class NetworkSettings:
 class Network(nn.Module):
     """Maps (batch, samples) to logits and embeddings: (batch, frames, labels or width).
 
-    With a `label_count` of 0 it has no head, and is only a backbone to start training from.
+    With a `label_count` of 0 it has no head, and is only a backbone to start training from. A
+    user's `own` backbone is given, and any other is built.
     """
 
-    def __init__(self, settings: NetworkSettings, label_count: int) -> None:
+    def __init__(
+        self, settings: NetworkSettings, label_count: int, own: nn.Module | None = None
+    ) -> None:
         super().__init__()
         self.settings = settings
-        architecture, bands = settings.architecture, settings.front_end.bands
-        self.front_end = LogMel(settings.front_end, settings.sample_rate)
+        architecture, bands = settings.architecture, settings.bands
+        self.front_end: nn.Module = nn.Identity()
+        if settings.front_end:
+            self.front_end = LogMel(settings.front_end, settings.sample_rate)
         self.frozen = None
         self.backbone: nn.Module
-        if frozen := settings.frozen:
+        if own is not None:
+            self.backbone = own
+        elif frozen := settings.frozen:
             assert isinstance(architecture, CrnnSettings)
             self.frozen = nn.Sequential(
                 LogMel(frozen.front_end, settings.sample_rate),
@@ -151,6 +187,9 @@ class Network(nn.Module):
     def from_mel(self, mel: Tensor, frozen: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Run what follows the front end. Training augments the mel frames in between."""
         embeddings = self.backbone(mel) if frozen is None else self.backbone(mel, frozen)
+        if not self.settings.front_end:  # A user's backbone may give a few frames more or fewer.
+            frames = torch.arange(mel.shape[1] // self.settings.frame_samples, device=mel.device)
+            embeddings = embeddings.index_select(1, frames.clamp(max=embeddings.shape[1] - 1))
         return self.logits(embeddings), embeddings
 
     def logits(self, embeddings: Tensor) -> Tensor:
@@ -196,8 +235,10 @@ def exact_convolutions() -> Iterator[None]:
             cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = _earlier_precisions.pop()
 
 
-def fastest_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def fastest_device(folder: Path) -> str:
+    """Where the model in this folder runs best."""
+    has_pytorch_network = Manifest.load(folder / MANIFEST).front_end is not None
+    return "cuda" if has_pytorch_network and torch.cuda.is_available() else "cpu"
 
 
 @dataclass(eq=False)

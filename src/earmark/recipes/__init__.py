@@ -37,10 +37,18 @@ def train_all(data: PathLike, output: PathLike, settings: TrainSettings) -> Outc
     """
     began = time.time()
     need_train_extra("Training")
+    from torch.nn import Module
+
     from earmark.recipes.experiments import load_recipe, run_experiment
 
+    start = settings.start_from
+    module = start if isinstance(start, Module) else None
+    if isinstance(start, Module):
+        start = f"module {type(start).__name__}"
+    elif not isinstance(start, str | os.PathLike | None):
+        raise EarmarkError("start_from must be a name, a folder or a torch.nn.Module.")
     keys = {
-        "start_from": os.fspath(settings.start_from) if settings.start_from else None,
+        "start_from": os.fspath(start) if start else None,
         "minutes": settings.minutes,
         "loop.steps": settings.steps,
         "loop.device": settings.device,
@@ -57,4 +65,4 @@ def train_all(data: PathLike, output: PathLike, settings: TrainSettings) -> Outc
         raise EarmarkError(
             "This recipe names its sources. Set partial_labels, reviewed or label_column in each."
         )
-    return run_experiment(recipe, Path(data), Path(output), settings.seed, began)
+    return run_experiment(recipe, Path(data), Path(output), settings.seed, began, module)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from torch.nn import Module
 
 from earmark.audio import read_audio, read_rate
 from earmark.decoding.decoder import Decoder
@@ -128,7 +129,7 @@ class Test:
 
     def predict(self, folder: Path, row: Row) -> tuple[dict[str, Scores], Decoder]:
         """Score the test set with one model, and choose the decoder for those scores."""
-        model = load_model(folder, device=fastest_device())
+        model = load_model(folder, device=fastest_device(folder))
         model.profile = model.profile.changed(hop=row.hop, stitch=row.stitch, floor=row.floor)
         decoder = row.decoder or model.decoder
         if row.grid and self.tune_on:
@@ -237,6 +238,10 @@ class Experiment(Settings):
     parts: tuple[FolderName, ...] = ()  # Their detections are pooled.
     runs: int = Field(1, ge=1, le=100)  # Each has its own seed, and their figures are averaged.
     sweep: tuple[FolderName, ...] = ()  # Each has its own row of figures.
+    # With these settings laid over the recipe, each model is trained further.
+    second_stage: dict[str, Any] = {}
+    # So many times, all the runs are made anew, with the ones before as their `teachers`.
+    rounds: int = Field(0, ge=0, le=10)
 
 
 @dataclass(frozen=True)
@@ -252,7 +257,12 @@ class Outcome:
 
 
 def run_experiment(
-    settings: Mapping[str, Any], data: Path, output: Path, seed: int, began: float
+    settings: Mapping[str, Any],
+    data: Path,
+    output: Path,
+    seed: int,
+    began: float,
+    module: Module | None = None,
 ) -> Outcome:
     """Train and test a recipe's models. Those that an earlier call finished are tested again."""
     settings = dict(settings)
@@ -261,6 +271,9 @@ def run_experiment(
     parts, sweeps = plan.parts or ("",), plan.sweep or ("",)
     has_several_models = plan != Experiment()
     recipe = Recipe.parse(_fill_in(settings, parts[0], sweeps[0]), "The recipe")
+    if plan.second_stage:
+        second = _fill_in(overlaid(settings, plan.second_stage), parts[0], sweeps[0])
+        Recipe.parse(second, "The recipe's second stage")
     if has_several_models and recipe.loop.machines > 1:
         raise EarmarkError("Several machines can train only one model in a call.")
     tests = []
@@ -271,24 +284,17 @@ def run_experiment(
         if not (output / PLAN_FILE).exists() and stored_record(output):
             raise EarmarkError(f"{output} already exists. Choose a new folder, or remove it.")
         with writing(output / PLAN_FILE) as file:
-            file.write(plan.model_dump_json() + "\n")
-    keeps_finished = has_several_models or bool(tests)
+            file.write(plan.model_dump_json(exclude={"second_stage"}) + "\n")
+    trainer = _Trainer(plan, data, seed, began, module, has_several_models or bool(tests))
 
     models: list[Path] = []
     results: dict[str, Any] = {}
     for sweep in sweeps:
-        runs = []
-        for index in range(plan.runs):
-            home = output / sweep / f"run-{index + 1}" if plan.runs > 1 else output / sweep
-            for part in parts:
-                folder, keys = home / part, _fill_in(settings, part, sweep)
-                if has_several_models:
-                    log.info("Model %s", folder)
-                if not (keeps_finished and _is_finished(folder, keys, seed + index)):
-                    run(keys, data, folder, seed + index, began)
-                began = time.time()  # Each model has its own minutes.
-            runs.append([home / part for part in parts])
-            models += runs[-1]
+        by_part = [
+            trainer.rounds(_fill_in(settings, part, sweep), output / sweep, part) for part in parts
+        ]
+        runs = list(zip(*by_part, strict=True))
+        models += [folder for of_run in runs for folder in of_run]
         if tests:
             for row, figures in run_test(tests, runs, output / sweep).items():
                 results[f"{sweep} {row}".strip() or "test"] = figures
@@ -296,6 +302,42 @@ def run_experiment(
         with writing(output / f"{tests[0].settings.name}.json") as file:
             json.dump(results, file, indent=2)
     return Outcome(models, results)
+
+
+@dataclass
+class _Trainer:
+    plan: Experiment
+    data: Path
+    seed: int
+    began: float
+    module: Module | None  # The user's own network, from which each first stage starts.
+    keeps_finished: bool
+
+    def rounds(self, settings: dict[str, Any], home: Path, part: str) -> list[Path]:
+        """Train one part's runs in every round and stage, and return the folders of the last."""
+        plan, taught = self.plan, settings
+        names = [f"run-{index + 1}" for index in range(plan.runs)]
+        if not (plan.runs > 1 or plan.rounds or plan.second_stage):
+            names = [""]
+        for number in range(plan.rounds + 1):
+            steps = home / f"round-{number}"
+            folders = [(home if number == plan.rounds else steps) / name / part for name in names]
+            for index, folder in enumerate(folders):
+                seed = self.seed + number * plan.runs + index
+                first = steps / "first-stage" / names[index] / part if plan.second_stage else folder
+                self._train(taught, first, seed, self.module)
+                if plan.second_stage:  # As in CP-JKU's system, it has no teachers.
+                    start = {"start_from": str(first.resolve())}
+                    self._train(overlaid(settings, plan.second_stage) | start, folder, seed, None)
+            taught = settings | {"teachers": [str(folder.resolve()) for folder in folders]}
+        return folders
+
+    def _train(self, keys: dict[str, Any], folder: Path, seed: int, module: Module | None) -> None:
+        if self.plan != Experiment():
+            log.info("Model %s", folder)
+        if not (self.keeps_finished and _is_finished(folder, keys, seed)):
+            run(keys, self.data, folder, seed, self.began, module)
+        self.began = time.time()  # Each model has its own minutes.
 
 
 def _is_finished(folder: Path, settings: dict[str, Any], seed: int) -> bool:

@@ -201,7 +201,7 @@ def _models(folders: Sequence[Path]) -> list[Path]:
 
 
 def _write_scores(folder: Path, files: dict[str, Path], outputs: list[Path]) -> None:
-    model = load_model(folder, device=fastest_device())
+    model = load_model(folder, device=fastest_device(folder))
     processed, raw = (ScoreFolder(output, files) for output in outputs)
 
     def write(name: str, stream: AudioStream) -> None:

@@ -338,7 +338,12 @@ def fit_to_data(
     if not network.variable_length:  # It keeps its number of frames.
         fixed_window = start_window * frame / (start.frame_samples / start.sample_rate)
     weak = [source for source in sources if source.is_weak and source.settings.share]
-    settings = fine_tuning_defaults(frame, fixed_window, gpu=gpu, weak_labels=bool(weak))
+    frozen = not gpu  # A CPU would manage only a few steps of a whole published network.
+    if "frozen" in recipe.loop.model_fields_set:
+        frozen = "backbone" in recipe.loop.frozen
+    settings = fine_tuning_defaults(
+        frame, fixed_window, gpu=gpu, weak_labels=bool(weak), frozen=frozen
+    )
     if network.variable_length:
         crop = settings["crop"]
         if all(source.settings.bank for source in sources):
@@ -358,6 +363,10 @@ def _fit_network(
 ) -> NetworkSettings:
     start = replace(start, gate=None)  # It suits only the labels it had.
     if start.frozen:  # It has two front ends, which must keep in step.
+        return start
+    if not start.front_end:
+        if recipe.frame or recipe.sample_rate:
+            raise EarmarkError("Your own network sets its frame and sample_rate by itself.")
         return start
     rate = recipe.sample_rate or _fit_rate(start.sample_rate, _highest_frequency(sources))
     frame = recipe.frame or _fit_frame(start.frame_samples / start.sample_rate, sources)

@@ -17,6 +17,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, interpolate, l
 from earmark.errors import EarmarkError
 from earmark.files import replacing
 from earmark.networks.convolutional import Crnn, random_spans
+from earmark.networks.frontend import LogMel
 from earmark.networks.network import Network
 from earmark.training.dataset import Batch
 from earmark.training.recipe import LoopSettings
@@ -137,6 +138,7 @@ class EmbeddingCache:
     folder: Path
     bytes_left: float
 
+    @torch.no_grad()
     def __call__(
         self, embed: Callable[[Tensor], Tensor], samples: Tensor, keys: Sequence[str]
     ) -> Tensor:
@@ -185,7 +187,12 @@ class Learner(nn.Module):
             raise EarmarkError("Pooling by attention needs network.attention = true.")
         self.head_only = "backbone" in settings.frozen
         # These weights are the same when a run goes on, so a checkpoint need not hold them.
-        self.frozen_prefixes = tuple(f"network.{name}." for name in ("frozen", *settings.frozen))
+        fixed = settings.frozen if settings.fused_rate else ("frozen", *settings.frozen)
+        self.frozen_prefixes = tuple(f"network.{name}." for name in fixed)
+        if settings.fused_rate:
+            if not network.frozen or self.head_only:
+                raise EarmarkError("loop.fused_rate needs a CRNN that learns, with frozen_from.")
+            network.frozen.requires_grad_(True)
         self.teacher = None
         if settings.consistency_weight:  # It shares the embeddings of any frozen backbone.
             self.teacher = copy.deepcopy(network, {id(network.frozen): None}).requires_grad_(False)
@@ -210,16 +217,15 @@ class Learner(nn.Module):
         frame_count = targets.shape[1]
         has_times = known.flatten(1).any(dim=1, keepdim=True)
         clip_known = clip_known * torch.where(has_times, settings.clip_loss_weight, 1.0)
-        with torch.no_grad():
-            mixup = Mixup.draw(batch.mixup_groups, settings)
-            frozen = self._frozen_embeddings(samples, batch.keys, frame_count)
-            teacher_mel = student_mel = None
-            if not self.head_only:
-                teacher_mel, student_mel = self._augment(samples, mixup)
-            if mixup:
-                frozen = None if frozen is None else mixup(frozen)
-                targets, known = mixup.labels(targets, known)
-                clip_targets, clip_known = mixup.labels(clip_targets, clip_known)
+        mixup = Mixup.draw(batch.mixup_groups, settings)
+        frozen = self._frozen_embeddings(samples, batch.keys, frame_count)
+        teacher_mel = student_mel = None
+        if not self.head_only:
+            teacher_mel, student_mel = self._augment(samples, mixup)
+        if mixup:
+            frozen = None if frozen is None else mixup(frozen)
+            targets, known = mixup.labels(targets, known)
+            clip_targets, clip_known = mixup.labels(clip_targets, clip_known)
 
         def predict(network: Network, mel: Tensor | None) -> tuple[Tensor, Tensor]:
             """The logits of the frames and of the clips."""
@@ -259,12 +265,18 @@ class Learner(nn.Module):
             return self.cache(lambda audio: network(audio)[1], samples, keys)
         if not second:
             return None
+        if self.settings.fused_rate:
+            return second(samples)
         assert isinstance(backbone, Crnn)
         return self.cache(lambda x: backbone.shortened(second(x), frame_count), samples, keys)
 
     def _augment(self, samples: Tensor, mixup: Mixup | None) -> tuple[Tensor, Tensor]:
         """The mel frames that the teacher sees, and those that the student sees."""
         settings, front_end = self.settings, self.network.front_end
+        if not isinstance(front_end, LogMel):  # A user's own backbone takes the samples.
+            samples = mixup(samples) if mixup else samples
+            decibels = settings.gain_db * (2 * torch.rand_like(samples[:, :1]) - 1)
+            return samples, samples * 10 ** (decibels / 20)
         parts = samples.split(CLIPS_AT_ONCE) if samples.device.type == "cpu" else [samples]
         energies = torch.cat([front_end.energies(part) for part in parts])
         if mixup and settings.mixup != "levels":

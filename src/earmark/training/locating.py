@@ -124,7 +124,7 @@ SHRINKAGE = 0.7  # Of a covariance, towards its mean variance.
 FAR_WEIGHT = 0.5  # What lies around a piece can give its clip's labels away.
 
 
-def _points(pieces: Pieces, is_sample: np.ndarray) -> Tensor:
+def _points(pieces: Pieces, is_sample: Tensor) -> Tensor:
     """The descriptions side by side, each whitened by the sample and then of one length."""
     parts = []
     for values in map(torch.from_numpy, (pieces.shape, pieces.near, pieces.far)):
@@ -249,10 +249,11 @@ def locate(network: Network, files: Mapping[str, Path], weak: Events, sample: in
         in_threads(lambda pair: Pieces.of(network, rate, *pair), enumerate(files.values()))
     )
     pieces = Pieces(*map(np.concatenate, zip(*by_clip, strict=True)))
-    is_sample = pieces.clip < sample
-    points = _points(pieces, is_sample)
-    classifier = _classifier(points[is_sample], pieces.take(is_sample), tags[:sample])
-    logits = classifier(points).masked_fill(~tags[pieces.clip], -torch.inf).numpy()
+    clip = torch.from_numpy(pieces.clip)
+    points = _points(pieces, clip < sample)
+    learnt_from = pieces.take(pieces.clip < sample)
+    classifier = _classifier(points[clip < sample], learnt_from, tags[:sample])
+    logits = classifier(points).masked_fill(~tags[clip], -torch.inf).numpy()
 
     frames = np.diff(pieces.spans) * (logits > 0) * ~pieces.is_pause[:, None]
     shares = frames[pieces.is_peak].sum(axis=0) / frames.sum(axis=0).clip(1)

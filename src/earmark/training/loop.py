@@ -126,7 +126,9 @@ def _train(job: Job, fabric: Fabric) -> Exception | None:
     learner, settings, is_leader = job.learner, job.learner.settings, fabric.is_global_zero
     if fabric.world_size > 1:  # Spawned processes share the tensors that they were sent.
         learner = copy.deepcopy(learner)
-    learner.to(fabric.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    # That layout is quicker, but would break a `view` in a user's own network.
+    layout = torch.channels_last if learner.network.settings.front_end else torch.preserve_format
+    learner.to(fabric.device, memory_format=layout).train()  # type: ignore[call-overload]
     path = job.folder / CHECKPOINT
     checkpoint = fabric.broadcast(Checkpoint.load(path) if is_leader else Checkpoint())
     plain_optimizer = make_optimizer(learner.network, settings)
@@ -237,7 +239,8 @@ def make_optimizer(network: Network, settings: LoopSettings) -> torch.optim.Opti
         if weight.requires_grad:
             depth = len(layers) - layers.index(layer_of[name]) if name in layer_of else 0
             hidden = is_muon and name in layer_of and weight.ndim > 1
-            grouped[settings.layer_decay**depth, hidden].append(weight)
+            scale = settings.fused_rate if name.startswith("frozen.") else 1
+            grouped[scale * settings.layer_decay**depth, hidden].append(weight)
     groups = [
         {
             "params": weights,

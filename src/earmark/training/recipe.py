@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from earmark.annotators import POWER, Strategy
-from earmark.decoding.decoder import Decoder, Rule
-from earmark.detection.model import Profile
+from earmark.decoding.decoder import Decoder
+from earmark.detection.model import Profile, fixed_windows
 from earmark.networks.network import NetworkSettings
 from earmark.settings import Settings
 from earmark.synthesis.scenes import SceneSettings, Share, Weight
@@ -103,6 +103,7 @@ class LoopSettings(Settings):
     # Each layer of the backbone learns at this times the next one's rate.
     layer_decay: float = Field(1.0, gt=0, le=10)
     frozen: tuple[str, ...] = ()  # Parts that do not learn, such as backbone or backbone.blocks.0.
+    fused_rate: Weight = 0.0  # The backbone that a CRNN fuses learns at this times the rate.
     gradient_norm: Positive | None = None
     warm_up: Literal["linear", "exponential"] = "linear"
     warm_up_share: float = Field(0.03, ge=0, lt=1)  # A share is of the whole run.
@@ -171,9 +172,13 @@ class Recipe(Settings):
     scenes: SceneSettings = SceneSettings()
     cache_gigabytes: float = Field(8.0, ge=0.001)  # For decoded audio and embeddings together.
 
-    # A model's name or folder, or none. By default builtin, unless the recipe has a `network`.
+    # A model's name or folder, an encoder from Hugging Face, or none. By default builtin, unless
+    # the recipe has a `network`.
     start_from: str | None = None
     frozen_from: str | None = None  # The model whose backbone a CRNN fuses.
+    # Models whose mean labels the training audio again, for this share of each batch.
+    teachers: tuple[str, ...] = ()
+    teacher_share: float = Field(0.5, gt=0, lt=1)
     network: NetworkSettings = NetworkSettings()
     # Without a `network`, the starting model's is fitted to the data. These two overrule that.
     frame: float | None = Field(None, gt=0, le=10)
@@ -198,18 +203,18 @@ DEFAULT_MINUTES = 10  # If neither steps nor epochs end the run.
 # The two sources of a data folder that is read by its layout.
 LABELLED_SOURCE = SourceSettings(share=0.75, separate=True, event_share=0.5, noise_share=0.25)
 UNLABELLED_SOURCE = SourceSettings(share=0.25)
+OWN_MODULE = {"frozen": [], "learning_rate": 0.001}  # It may have random weights.
 MEAN_TEACHER = {"consistency_weight": 2.0, "teacher_decay": 0.99}  # If a source has no labels.
-# If there is no plain decoder, and the held-out labels cannot tune one.
-UNTUNED_DECODER = Decoder(default=Rule(method="hysteresis", length=0.2))
 
 
 def fine_tuning_defaults(
-    frame: float, fixed_window: float | None, *, gpu: bool, weak_labels: bool
+    frame: float, fixed_window: float | None, *, gpu: bool, weak_labels: bool, frozen: bool
 ) -> dict[str, Any]:
     """The settings of a default run, which is any run whose recipe has no `network` table.
 
     `frame` is in seconds. `fixed_window` is the one length that the starting network takes, as the
     published ones do. It is None for a network like the built-in one, which takes any length.
+    `frozen` says whether such a network's backbone stays as it is.
     """
     loop: dict[str, Any] = {
         "batch": 8,
@@ -230,12 +235,10 @@ def fine_tuning_defaults(
         live = {"window": max(100 * frame, 5 * hop), "hop": hop, "look_ahead": hop}
     else:
         loop |= {"optimizer": "adamw", "weight_decay": 0.001, "decay": "cosine", "mixup_share": 0}
-        if gpu:
-            loop["learning_rate"] = 1e-4
-        else:  # A CPU would manage only a few steps of the whole network.
+        loop["learning_rate"] = 1e-4
+        if frozen:
             loop |= {"learning_rate": 0.01, "frozen": ["backbone"]}
         crop = fixed_window
-        offline = {"window": crop, "hop": crop / 2}
-        live = {"window": crop, "hop": crop / 10, "look_ahead": crop / 20}
+        offline, live = (own.given() for own in fixed_windows(crop).values())
     scenes = {"warped_share": 0.15}
     return {"loop": loop, "scenes": scenes, "crop": crop, "offline": offline, "live": live}

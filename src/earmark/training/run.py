@@ -1,7 +1,7 @@
 """A whole training run: from a folder of audio to a model folder.
 
-`run` is the outline. Below it are the network that a run begins with, the folder in which it keeps
-its state so that it can go on after a kill, and the meter of its energy.
+`run` is the outline. Below it are the folder in which a run keeps its state so that it can go on
+after a kill, and the meter of its energy.
 """
 
 import csv
@@ -10,6 +10,7 @@ import hashlib
 import logging
 import math
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -27,14 +28,13 @@ from pydantic_core import to_jsonable_python
 
 from earmark import __version__
 from earmark.detection.model import MANIFEST, WEIGHTS, Manifest
-from earmark.detection.published import BUILTIN, model_folder
+from earmark.detection.published import BUILTIN, load_model
 from earmark.errors import EarmarkError
 from earmark.files import remove_drafts, writing
 from earmark.metrics.protocols import metric_names
-from earmark.names import match_labels
-from earmark.networks.export import describe, load_network, network_settings
-from earmark.networks.network import FrozenSettings, Network, NetworkSettings
-from earmark.networks.pretrained import BeatsSettings
+from earmark.networks.export import FrozenGraph, describe, load_network, network_settings
+from earmark.networks.network import fastest_device
+from earmark.networks.own import OwnNetwork
 from earmark.settings import StoredSettings, overlaid
 from earmark.training.dataset import LabelEncoder
 from earmark.training.discover import SourceManifest, find_sources, fit_to_data, model_labels
@@ -42,18 +42,30 @@ from earmark.training.few_marks import are_few_marks, asks_for_network, learn_wi
 from earmark.training.learner import EmbeddingCache, Learner
 from earmark.training.locating import with_times
 from earmark.training.loop import CHECKPOINT, EarlyStopping, Job, fit, make_fabric
-from earmark.training.recipe import DEFAULT_MINUTES, MEAN_TEACHER, Recipe
+from earmark.training.recipe import DEFAULT_MINUTES, MEAN_TEACHER, OWN_MODULE, Recipe
 from earmark.training.split import DataModule
+from earmark.training.start import Start, find_model, initial_network, own_network
 from earmark.training.validate import Exporter, ValidationMetric
 
 # The parts of a recipe that a model's provenance leaves out, because its folder has them already.
 STORED_ELSEWHERE: Any = {"network": True, "offline": True, "live": True, "validation": {"plain"}}
+NETWORK_KEYS = ("network", "frozen_from", "crop", "offline", "live")
 
 log = logging.getLogger("earmark")
 
 
-def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began: float) -> None:
-    """Train one model. `settings` are a recipe's as given, and its minutes count from `began`."""
+def run(
+    settings: Mapping[str, Any],
+    data: Path,
+    output: Path,
+    seed: int,
+    began: float,
+    module: torch.nn.Module | None = None,
+) -> None:
+    """Train one model. `settings` are a recipe's as given, and its minutes count from `began`.
+
+    A user's own `module` takes the place of the model that the recipe starts from.
+    """
     # Whatever can be wrong with the call shows before anything is written.
     given = Recipe.parse(settings, "The recipe")
     selected = {source.select for source in given.sources.values() if source.select}
@@ -69,7 +81,7 @@ def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began:
     record = RunRecord(settings=as_stored(settings), seed=seed, data=_checksum(sources))
     if "network" not in settings and not given.sources:
         sources = [*_located(sources[0], given, output), *sources[1:]]
-    recipe, start = _with_defaults(settings, given, sources, data, output, gpu)
+    recipe, start = _with_defaults(settings, given, sources, data, output, gpu, module)
     if not is_leader:
         with tempfile.TemporaryDirectory() as temporary:
             job, _ = _prepare(recipe, sources, start, data, Path(temporary), seed)
@@ -79,7 +91,7 @@ def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began:
     with _explaining_write_errors(output), _workspace(output, record) as folder:
         baseline = None
         if recipe.baseline:
-            baseline = Manifest.load(_find_model(recipe.baseline, data) / MANIFEST)
+            baseline = Manifest.load(find_model(recipe.baseline, data) / MANIFEST)
         earlier = earlier_kwh(folder / "energy-training.csv")
         gpus = recipe.loop.devices if gpu else 0
         with metered(folder / "energy-training.csv", gpus) as training_energy:
@@ -87,6 +99,8 @@ def run(settings: Mapping[str, Any], data: Path, output: Path, seed: int, began:
             is_unseen = RunRecord.load(output / RUN).format_version > 1
             exporter = Exporter(data_module, folder / "draft", is_unseen)
             network = job.learner.network
+            if isinstance(start, OwnNetwork):
+                exporter.export(network)  # If that cannot be done, no time is spent on training.
             if recipe.minutes:
                 reserved = exporter.estimate_seconds(network, recipe.minutes)
                 deadline = began + 60 * recipe.minutes - reserved
@@ -141,27 +155,41 @@ def _with_defaults(
     data: Path,
     output: Path,
     gpu: bool,
-) -> tuple[Recipe, Path | None]:
-    """The recipe with what it leaves open filled in, and the folder of the starting model."""
+    module: torch.nn.Module | None,
+) -> tuple[Recipe, Start]:
+    """The recipe with what it leaves open filled in, and what the network starts from."""
     has_network = "network" in settings
     name = given.start_from or ("none" if has_network else "builtin")
-    # A run that starts from none still takes the built-in model's shape.
-    folder = _builtin(output) if name in ("builtin", "none") else _find_model(name, data)
-    is_stopped = ((output / RUN).parent / CHECKPOINT).exists()
-    if name == "builtin" and folder == BUILTIN and is_stopped and given.loop.frozen:
-        raise EarmarkError(
-            f"Release 0.2 began the run in {output}, and kept no copy of the parts that it froze. "
-            "Finish it with release 0.3. The model then opens in this one."
-        )
-    manifest, start = Manifest.load(folder / MANIFEST), None if name == "none" else folder
-
+    start: Start
     defaults: dict[str, Any] = {}
-    if not has_network:
-        window = manifest.offline.window
-        defaults = fit_to_data(given, network_settings(manifest), window, sources, gpu)
-    elif start:
-        defaults = manifest.model_dump(include={"offline", "live"})
-        defaults["network"] = asdict(network_settings(manifest))
+    if start := own_network(name, data, module):
+        if module is not None:
+            defaults = {"loop": OWN_MODULE}
+        if isinstance(start.module, FrozenGraph):
+            log.info("%s holds only a graph, which stays frozen under a new head.", name)
+            settings = overlaid(settings, {"loop": {"frozen": ["backbone"]}})
+        given = Recipe.parse(overlaid(defaults, settings), "The recipe")
+        network = replace(start.settings, attention=given.network.attention)
+        fitted = fit_to_data(given, network, start.window, sources, gpu)
+        defaults = overlaid(fitted, {} if "backbone" in given.loop.frozen else defaults)
+        if has_network:  # These keys were meant for the network that it replaces.
+            settings = {key: value for key, value in settings.items() if key not in NETWORK_KEYS}
+    else:
+        # A run that starts from none still takes the built-in model's shape.
+        folder = _builtin(output) if name in ("builtin", "none") else find_model(name, data)
+        is_stopped = ((output / RUN).parent / CHECKPOINT).exists()
+        if name == "builtin" and folder == BUILTIN and is_stopped and given.loop.frozen:
+            raise EarmarkError(
+                f"Release 0.2 began the run in {output}, and kept no copy of the parts that it "
+                "froze. Finish it with release 0.3. The model then opens in this one."
+            )
+        manifest, start = Manifest.load(folder / MANIFEST), None if name == "none" else folder
+        if not has_network:
+            window = manifest.offline.window
+            defaults = fit_to_data(given, network_settings(manifest), window, sources, gpu)
+        elif start:
+            defaults = manifest.model_dump(include={"offline", "live"})
+            defaults["network"] = asdict(network_settings(manifest))
     if any(source.events is None and not source.scores for source in sources):
         defaults = overlaid(defaults, {"loop": MEAN_TEACHER})
     if not (given.loop.steps or given.loop.epochs):
@@ -179,7 +207,7 @@ def _with_defaults(
 def _prepare(
     recipe: Recipe,
     sources: Sequence[SourceManifest],
-    start: Path | None,
+    start: Start,
     data: Path,
     folder: Path,
     seed: int,
@@ -188,13 +216,17 @@ def _prepare(
     labels, loop, rate = model_labels(recipe, sources), recipe.loop, recipe.network.sample_rate
     crop = round((recipe.crop or recipe.scenes.seconds) * rate)
     torch.manual_seed(seed)
-    network = _initial_network(recipe, labels, start, data, crop)
+    network = initial_network(recipe, labels, start, data, crop)
     encoder = LabelEncoder(labels, rate, recipe.network.frame_samples, crop, loop.targets)
     if "backbone" in loop.frozen:  # Crops that come again need their embeddings only once.
         repeating = {"crop_hop": crop / rate / 2, "noise_share": 0.0}
         sources = [replace(s, settings=s.settings.changed(**repeating)) for s in sources]
     shutil.rmtree(folder / "cache", ignore_errors=True)
     data_module = DataModule(recipe, sources, encoder, data, folder / "cache", seed)
+    if recipe.teachers:
+        folders = [find_model(name, data) for name in recipe.teachers]
+        device = min(map(fastest_device, folders)) if loop.device != "cpu" else "cpu"
+        data_module.distil(load_model(folders, device=device))
 
     step_size = loop.batch * loop.accumulate * loop.devices * loop.machines
     epoch_steps = max(1, int(data_module.epoch_size / step_size))
@@ -220,98 +252,12 @@ def _costs(manifest: Manifest, energy: dict[str, Any]) -> dict[str, Any]:
     return {"parameters": manifest.parameters, "macs": manifest.macs, "energy": energy}
 
 
-# The network that a run begins with.
-
-MOST_SAMPLES = 2**30  # In a batch.
-MOST_PARAMETERS = 2 * 10**9
-HEADS = ("head.", "attention.")  # Their weights have a row for each label.
-
-
-def _find_model(name: str, data: Path) -> Path:
-    """A model's folder by its name, its path, or its path within the data folder."""
-    is_inside = not Path(name).exists() and (data / name / MANIFEST).is_file()
-    return data / name if is_inside else model_folder(name)
-
-
-def _initial_network(
-    recipe: Recipe, labels: tuple[str, ...], start: Path | None, data: Path, crop: int
-) -> Network:
-    """The recipe's network, with the starting model's weights wherever they fit."""
-    settings, fused = recipe.network, None
-    if recipe.frozen_from:
-        fused = load_network(_find_model(recipe.frozen_from, data))
-        architecture = fused.settings.architecture
-        if isinstance(architecture, BeatsSettings):  # The CRNN pools the tokens itself.
-            architecture = replace(architecture, frames=None)
-        frozen = FrozenSettings(fused.settings.front_end, architecture)
-        try:
-            settings = replace(settings, frozen=frozen)
-        except ValueError as error:
-            raise EarmarkError(f"frozen_from: {error}.") from None
-    elif settings.frozen and not start:
-        raise EarmarkError("The network fuses a frozen backbone. Name its model in frozen_from.")
-    if crop < max(2 * settings.frame_samples, settings.front_end.window):
-        raise EarmarkError("The crop must be at least two frames long.")
-    if crop * recipe.loop.batch > MOST_SAMPLES:
-        raise EarmarkError("A batch would hold over a billion samples. Lower crop or loop.batch.")
-    lengths = {crop}
-    if not settings.variable_length:
-        lengths |= {round(p.window * settings.sample_rate) for p in (recipe.offline, recipe.live)}
-    network = _checked_network(settings, len(labels), lengths)
-    if network.head and not settings.variable_length:
-        # As the published systems start. From a head that says "absent", a GRU saturates.
-        network.head.reset_parameters()
-    if start:
-        _copy_weights(start, network, labels)
-    if fused and network.frozen:
-        network.frozen[1].load_state_dict(fused.backbone.state_dict())
-    return network
-
-
-@torch.no_grad()
-def _checked_network(settings: NetworkSettings, label_count: int, lengths: set[int]) -> Network:
-    """A new network, tried on audio of these lengths so that a mistake shows before training."""
-    try:
-        with torch.device("meta"):  # Shapes, without memory.
-            backbone = settings.architecture.build(settings.front_end.bands)
-        if sum(weight.numel() for weight in backbone.parameters()) > MOST_PARAMETERS:
-            raise ValueError("it would have over two billion parameters")
-        network = Network(settings, label_count).eval()
-        for length in lengths:
-            network(torch.zeros(1, length))
-    except Exception as error:  # Sizes that do not fit together fail in every way.
-        raise EarmarkError(
-            f"The recipe's network, crop and windows do not fit together: {error!s:.200}"
-        ) from None
-    return network.train()
-
-
-@torch.no_grad()
-def _copy_weights(start: Path, network: Network, labels: tuple[str, ...]) -> None:
-    """Copy each tensor that has the same shape, and the heads' rows for the labels in common."""
-    theirs, ours = load_network(start).state_dict(), network.state_dict()
-    their_labels = Manifest.load(start / MANIFEST).labels
-    pairs, copied = match_labels(labels, their_labels), 0
-    for name in ours.keys() & theirs.keys():
-        if name.startswith(HEADS):
-            if ours[name].shape[1:] == theirs[name].shape[1:]:
-                for label, their_label in pairs.items():
-                    ours[name][labels.index(label)] = theirs[name][their_labels.index(their_label)]
-        elif ours[name].shape == theirs[name].shape:
-            ours[name].copy_(theirs[name])
-            copied += 1
-    wanted = sum(not name.startswith(HEADS) for name in ours)
-    if 2 * copied < wanted:
-        raise EarmarkError("The starting model has another architecture than the recipe's network.")
-    if copied < wanted:
-        log.info("%d tensors are not in the starting model.", wanted - copied)
-
-
 # The output folder of a run that is under way. `model.json` comes last, and makes it a model.
 
 RUN = "training/run.json"
 BUILTIN_COPY = "builtin"  # A later release may go on with the run, and ship another model.
 MODEL_KEYS = ("start_from", "frozen_from", "baseline")
+_HUB_NAME = re.compile(r"hf:\w[\w.-]*/\w[\w.-]*")
 PATH_KEYS = ("audio", "labels", "reviewed", "bank", "backgrounds", "others", "scores")
 
 
@@ -344,8 +290,11 @@ def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A model's folder is shared, so it names only the paths that lie within the data folder."""
     stored = to_jsonable_python(settings)
     for key in MODEL_KEYS:
-        if stored.get(key) and Path(stored[key]).name != stored[key]:
-            stored[key] = _hidden(stored[key])
+        name = stored.get(key)
+        if name and Path(name).name != name and not _HUB_NAME.fullmatch(name):
+            stored[key] = _hidden(name)
+    if teachers := stored.get("teachers"):
+        stored["teachers"] = _hidden_if_outside(teachers)
     for table in (stored.get("data", {}), *stored.get("sources", {}).values()):
         table |= {key: _hidden_if_outside(table[key]) for key in PATH_KEYS if table.get(key)}
     return stored

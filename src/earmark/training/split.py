@@ -17,8 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from earmark.detection.model import Model
 from earmark.errors import EarmarkError, some
 from earmark.events import Events, joined, reviewed_except
+from earmark.jobs import in_threads
 from earmark.names import match_labels
 from earmark.scores import Scores
 from earmark.synthesis import recorded_entries
@@ -332,6 +334,39 @@ class DataModule:
                 sampler = Sampler(dataset, settings.share, annotated, group, settings.consistency)
                 self.samplers.append(sampler)
                 self.epoch_size = min(self.epoch_size, dataset.size * shares / settings.share)
+
+    def distil(self, teacher: Model) -> None:
+        """Add the teacher's scores for all the recordings that are trained on, as a source."""
+        labels, share = self.encoder.labels, self.recipe.teacher_share
+        label_map: LabelMap = {label: [] for label in teacher.labels}
+        for ours, theirs in match_labels(labels, teacher.labels).items():
+            label_map[theirs].append(ours)
+        annotated = np.isin(labels, [label for own in label_map.values() for label in own])
+        crops = [s.dataset for s in self.samplers if isinstance(s.dataset, CropDataset)]
+        if not (annotated.any() and crops):
+            raise EarmarkError("Teachers need labels of the model's, and recordings to label.")
+        weight = self.recipe.loop.positive_weight
+
+        def labelled(segment: Segment) -> Segment:
+            scores = teacher.score(segment.read(), segment.sample_rate)
+            scores = _map_scores(segment.recording, scores, label_map, labels)
+            # The loss will multiply the odds by that weight, as it did the teacher's already.
+            values = scores.values / (scores.values + weight * (1 - scores.values))
+            scores = Scores(values, labels, edges=scores.edges + segment.span[0])
+            return replace(segment, events=None, verdicts=None, scores=scores)
+
+        segments = {segment.position: segment for own in crops for segment in own.segments}
+        log.info("The teachers are labelling the training audio.")
+        taught = list(in_threads(labelled, segments.values(), teacher.threads))
+        hops = [own.settings.crop_hop for own in crops if own.settings.crop_hop]
+        dataset = CropDataset(
+            taught, SourceSettings(crop_hop=min(hops, default=None)), self.encoder
+        )
+        others = sum(sampler.share for sampler in self.samplers)
+        group = -1  # It mixes only with itself.
+        self.samplers.append(
+            Sampler(dataset, others * share / (1 - share), annotated, group, False)
+        )
 
     @property
     def cache_bytes_left(self) -> float:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from earmark.decoding.decoder import Decoder
+from earmark.decoding.decoder import UNTUNED, Decoder
 from earmark.decoding.tuning import tune
 from earmark.detection.model import GRAPH, Manifest, Model, OnnxRuntime, decoder_file
 from earmark.errors import EarmarkError
@@ -32,7 +32,7 @@ from earmark.training.dataset import (
     make_batch,
     round_robin,
 )
-from earmark.training.recipe import UNTUNED_DECODER, Recipe
+from earmark.training.recipe import Recipe
 from earmark.training.split import (
     LEAST_EVENTS,
     DataModule,
@@ -191,7 +191,7 @@ def choose_decoder(
         return recipe.decoder, {}
     # Weak labels cannot tell how long a filter should be.
     if not (predictions.has_times and predictions.is_enough):
-        return plain or UNTUNED_DECODER, {}
+        return plain or UNTUNED, {}
     reference, scores = predictions.reference, predictions.scores
     tuning = tune(
         reference,
