@@ -28,6 +28,11 @@ AUDIO = DATA / "audio"
 RATE = 16000
 AMBIENT = """airplane chirping_birds crackling_fire crickets engine helicopter rain sea_waves train
 vacuum_cleaner washing_machine wind""".split()
+# Task 2's backgrounds are vehicles, streets, shores and rooms with people.
+LIKE_TUT = re.compile(
+    "airplane|engine|helicopter|train[-.]|boat|car|city|waves|wind-|washing|coffee|office|library"
+    "|conversation"
+)
 
 
 def table(path, delimiter="\t"):
@@ -41,7 +46,7 @@ def link(path, target):
 
 
 def make_banks(home, mode):
-    """Make `train-bank`, `test-bank`, `train-backgrounds` and `test-backgrounds`."""
+    """Make `train-bank`, `test-bank`, and the backgrounds of each, all and those of a town."""
     for row in table(AUDIO / "bank/credits.tsv"):
         side = "test" if mode == "development" and row["fold"] == "4" else "train"
         link(home / f"{side}-bank" / row["filename"], AUDIO / "bank" / row["filename"])
@@ -66,14 +71,18 @@ def make_banks(home, mode):
             samples = read_audio(path, RATE)
             if len(samples) > 4.9 * RATE and (samples == 0).mean() < 0.02:  # It is not padded.
                 link(home / f"{side}-backgrounds" / f"{label}-{path.name}", path)
+    for side in ("train", "test"):
+        for path in (home / f"{side}-backgrounds").iterdir():
+            if LIKE_TUT.search(path.name):
+                link(home / f"{side}-town" / path.name, path)
 
 
-def scenes(home, name, side, labels, count, seed=0, **options):
+def scenes(home, name, side, labels, count, seed=0, beds="backgrounds", **options):
     """The labels of a folder of scenes, which is made the first time."""
     if not (home / name).exists():
         options |= {"labels": labels, "count": count, "seed": seed}
-        beds = home / f"{side}-backgrounds"
-        earmark.synthesise(home / f"{side}-bank", home / name, backgrounds=beds, **options)
+        options["backgrounds"] = home / f"{side}-{beds}"
+        earmark.synthesise(home / f"{side}-bank", home / name, **options)
     return earmark.read_events(home / name / "events.tsv")
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 import yaml
 from helpers import RATE, bursts, commands_in, write, write_audio
+from safetensors.numpy import load_file
 
 import earmark
 from earmark.detection.catalogue import PUBLISHED
@@ -188,7 +189,22 @@ def test_dcase2024_and_its_submission(cli, zenodo, monkeypatch):
         "validation.every_epochs": 20,
         "sources": "{maestro.share=30, unlabelled.share=6, weak.share=6}",
     }
-    results, _ = run_page(cli, "dcase2024", small)
+
+    def fewer(words):
+        """The winner's four stages, of one run."""
+        changes = ["loop.steps=3", "experiment.runs=1", "experiment.second_stage.loop.accumulate=1"]
+        return [word for change in changes for word in ("--set", change)] * ("cp-jku" in words)
+
+    results, _ = run_page(cli, "dcase2024", small, fewer)
+    beats, frozen, tuned = (
+        load_file(f"{folder}/weights.safetensors")[f"{name}.widen.weight"]
+        for folder, name in [
+            ("dcase/beats-backbone", "backbone"),
+            ("winner/round-1/first-stage/run-1", "frozen.1"),
+            ("winner/run-1", "frozen.1"),
+        ]
+    )
+    assert (frozen == beats).all() and 0 < np.abs(tuned - beats).max() < 1e-3
     assert results["runs/results"]["test"]["metrics"]["ranking_score"]["deviation"] is not None
 
     system = Path("task4/Doe_Example_task4_1")

@@ -205,7 +205,7 @@ def _sound(
 
 # A longer pause in a clip parts two events. One label over both would call silence an event, and a
 # detector that heard both would be charged a false alarm.
-LONGEST_PAUSE = 0.25
+LONGEST_PAUSE = 0.5
 
 
 @dataclass(frozen=True)
