@@ -7,6 +7,9 @@ import pytest
 from helpers import write
 from miniatures import zipped
 
+from earmark.errors import EarmarkError
+from earmark.recipes import datasets
+
 FILLER = os.urandom(5000)
 
 
@@ -52,10 +55,19 @@ def test_a_download_that_gains_nothing_stops_and_can_go_on_later(cli, maestro, t
     assert Path("d/maestro/development_audio/cafe/a.wav").read_bytes() == FILLER
 
 
+@pytest.mark.parametrize(("status", "tries"), [(503, 4), (429, 4), (404, 1)])
+def test_only_a_busy_server_is_asked_again_and_only_after_each_pause(maestro, status, tries):
+    remote = datasets.zenodo_record(7244360)[0][0]
+    maestro.refusals = [status] * 10
+    with pytest.raises(EarmarkError, match=f"{status}.*Run the command again"):
+        datasets.download(remote, Path("part"))
+    assert len(maestro.refusals) == 10 - tries
+
+
 def test_a_wrong_checksum_is_never_used(cli, maestro):
     maestro.corrupts = True
     assert "checksum" in cli("data", "maestro", "d").err
-    assert not Path("d/maestro").exists()
+    assert not Path("d/maestro").exists() and len(maestro.asked) == 1
 
 
 def test_a_users_own_file_stays(cli, maestro):

@@ -14,7 +14,7 @@ import tarfile
 import time
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from http import HTTPStatus
@@ -234,23 +234,33 @@ def _request(address: str, start: int = 0) -> HTTPResponse:
     headers = {"User-Agent": f"earmark/{__version__}"}
     if start:
         headers["Range"] = f"bytes={start}-"
-    request = Request(address, headers=headers)
-    for pause in PAUSES:
+    return urlopen(Request(address, headers=headers), timeout=TIMEOUT_SECONDS)
+
+
+def _with_retries[T](attempt: Callable[[], T], part: Path | None = None) -> T:
+    """Try again while the server is busy or, if a `part` is being filled, the connection fails."""
+    pauses, furthest = list(PAUSES), part.stat().st_size if part else 0
+    while True:
         try:
-            return urlopen(request, timeout=TIMEOUT_SECONDS)
-        except HTTPError as error:
-            if error.code != HTTPStatus.TOO_MANY_REQUESTS and error.code < 500:
+            return attempt()
+        except (OSError, HTTPException, ValueError) as error:
+            is_temporary = part is not None
+            if isinstance(error, HTTPError):
+                is_temporary = error.code == HTTPStatus.TOO_MANY_REQUESTS or error.code >= 500
+                error.close()
+            if part and part.stat().st_size > furthest:
+                pauses, furthest = list(PAUSES), part.stat().st_size
+            elif is_temporary and pauses:
+                log.info("Trying again in %d s: %s.", pauses[0], error)
+                time.sleep(pauses.pop(0))
+            else:
                 raise
-            log.info("The server is busy: %s. Trying again in %d s.", error, pause)
-            error.close()
-            time.sleep(pause)
-    return urlopen(request, timeout=TIMEOUT_SECONDS)
 
 
 def zenodo_record(number: int) -> tuple[list[Remote], str]:
     """Ask Zenodo for a record's files and its licence."""
     try:
-        with _request(f"https://zenodo.org/api/records/{number}") as answer:
+        with _with_retries(lambda: _request(f"https://zenodo.org/api/records/{number}")) as answer:
             record = json.loads(answer.read(LARGEST_TEXT))
         files = [
             Remote(
@@ -273,42 +283,32 @@ def download(remote: Remote, part: Path) -> None:
     """Fill `part` until it is the whole file. What has come is kept for the next call."""
     part.parent.mkdir(parents=True, exist_ok=True)
     part.touch()
-    most, problem = remote.size or LARGEST_TEXT, "it ended too soon"
+    most = remote.size or LARGEST_TEXT
     if most - part.stat().st_size > shutil.disk_usage(part).free:
         raise EarmarkError(f"{remote.name} needs {most / 1e9:.1f} GB, and the disk has less.")
-    failures, furthest = 0, part.stat().st_size
-    while True:
-        start = part.stat().st_size if remote.size else 0
-        try:
-            if start < most:
-                with _request(remote.address, start) as answer:
-                    _save(answer, part, most)
-            if part.stat().st_size >= (remote.size or 0):
-                if digest(part, "md5") == remote.md5:
-                    return
-                # Gigabytes are not fetched again unasked.
-                problem, failures = "its checksum is wrong", len(PAUSES)
-                part.write_bytes(b"")
-        except HTTPError as error:
-            problem, failures = str(error), len(PAUSES)
-        except (OSError, HTTPException, ValueError) as error:
-            problem = str(error)
-        if part.stat().st_size > furthest:
-            failures, furthest = 0, part.stat().st_size
-        elif failures < len(PAUSES):
-            time.sleep(PAUSES[failures])
-            failures += 1
-        else:
-            raise EarmarkError(
-                f"Downloading {remote.address} failed: {problem}. Run the command again."
-            )
+    try:
+        _with_retries(lambda: _save_rest(remote, part, most), part)
+        if digest(part, "md5") != remote.md5:  # Gigabytes are not fetched again unasked.
+            part.write_bytes(b"")
+            raise ValueError("its checksum is wrong")
+    except (OSError, HTTPException, ValueError) as error:
+        raise EarmarkError(
+            f"Downloading {remote.address} failed: {error}. Run the command again."
+        ) from None
 
 
-def _save(answer: HTTPResponse, part: Path, most: int) -> None:
+def _save_rest(remote: Remote, part: Path, most: int) -> None:
     """A server that ignores the range sends the whole file, which then replaces the part."""
-    with part.open("ab" if answer.status == HTTPStatus.PARTIAL_CONTENT else "wb") as file:
-        while file.tell() <= most and (block := answer.read1(1 << 20)):
-            file.write(block)
+    start = part.stat().st_size if remote.size else 0
+    if start >= most:
+        return
+    with _request(remote.address, start) as answer:
+        mode = "ab" if answer.status == HTTPStatus.PARTIAL_CONTENT else "wb"
+        with part.open(mode) as file:
+            while file.tell() <= most and (block := answer.read1(1 << 20)):
+                file.write(block)
+    if part.stat().st_size < (remote.size or 0):
+        raise ConnectionError("it ended too soon")
 
 
 # Unpacking an archive into a folder, without leaving it or replacing a user's file.
