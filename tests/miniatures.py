@@ -1,4 +1,9 @@
-"""The public data sets in their released layouts, with a few synthesised recordings."""
+"""The public data sets in their released layouts, with a few synthesised recordings.
+
+The files that no recipe reads are here too, so that a pattern which matches too much shows. The
+names are from the data sets' READMEs, dcase_util, soundata, DESED and DESED_task. Those do not say
+which of several archives holds which file, or what the 2024 evaluation set's archive is called.
+"""
 
 import hashlib
 import io
@@ -13,6 +18,8 @@ from helpers import RATE, lines, tones
 from earmark.recipes.datasets import DATASETS
 
 HASH = "20b255387a2d0cddc0a3dff5014875e7"
+EVALUATION_HASH = "bbb81504db15a03680a0044474633b67"
+RARE = ("babycry", "glassbreak", "gunshot")
 HEADER = ("filename", "onset", "offset", "event_label")
 
 
@@ -57,65 +64,119 @@ def under(folder, files):
     return {f"{folder}/{name}": content for name, content in files.items()}
 
 
-def task2(server):
-    files = {"devtrain": {}, "devtest": {}, "evaltest": {}}
-    for subset, own in files.items():
-        home = f"data/mixture_data/{subset}/{HASH if 'dev' in subset else 'bbb81504'}"
-        for label in ("babycry", "glassbreak", "gunshot"):
+def blank(*names):
+    """Files that need no content: a moment's silence, or nothing."""
+    return {name: wav(np.zeros(160)) if name.endswith(".wav") else b"" for name in names}
+
+
+def tut_record(top, archives, parts):
+    """Each kind of archive, in as many numbered `parts` as it has. All have the folder `top`."""
+    record = {}
+    for kind, files in archives.items():
+        count, entries = parts.get(kind, 1), list(files.items())
+        for i in range(count):
+            name = f"{top}.{kind}.{i + 1}.zip" if count > 1 else f"{top}.{kind}.zip"
+            record[name] = zipped(dict(entries[i::count]), f"{top}/")
+    return record
+
+
+def rare_mixtures(*subsets):
+    files = blank("EULA.pdf")
+    for subset in subsets:
+        home = f"{subset}/{HASH if 'dev' in subset else EVALUATION_HASH}"
+        for label in RARE:
             names = [f"mixture_{subset}_{label}_{i:03d}_ab.wav" for i in range(10)]
             audio, rows = clips(names, [label], share=0.6)
             rows += [(name,) for name in names if name not in {row[0] for row in rows}]
             audio.pop(names[0])
-            own |= under(f"{home}/audio", audio)
-            own[f"{home}/meta/event_list_{subset}_{label}.csv"] = lines(rows)
-    name = "TUT-rare-sound-events-2017"
-    server.records[401395] = {
-        f"{name}-development.doc.zip": zipped({"EULA.pdf": ""}, f"{name}-development/"),
-        f"{name}-development.source_data_events.zip": b"Gigabytes that nothing reads.",
-        f"{name}-development.mixture_data.1.zip": zipped(
-            files["devtrain"] | files["devtest"], f"{name}-development/"
-        ),
+            files |= under(f"{home}/audio", audio)
+            files[f"{home}/meta/event_list_{subset}_{label}.csv"] = lines(rows)
+            recipes = "".join(f"- mixture_audio_filename: {name}\n" for name in names)
+            files[f"{home}/meta/mixture_recipes_{subset}_{label}.yaml"] = recipes
+    return under("data/mixture_data", files)
+
+
+def task2(server):
+    name, subsets = "TUT-rare-sound-events-2017", ("devtrain", "devtest")
+    events = blank(*(f"{label}/31527.{kind}" for label in RARE for kind in ("wav", "yaml")))
+    shared = {
+        "doc": blank("README.md", "README.html"),
+        "source_data_events": under("data/source_data/events", events),
     }
-    server.records[1160455] = {
-        f"{name}-evaluation.mixture_data.1.zip": zipped(files["evaltest"], f"{name}-evaluation/")
+    backgrounds = ("README.md", "EULA.pdf", "bg_screening.csv", "error.txt", "audio/a001_0_30.wav")
+    setup = (f"cv_setup/{kind}_{subset}.yaml" for kind in ("bgs", "events") for subset in subsets)
+    sources = under("bgs", blank(*backgrounds)) | blank(*setup)
+    code = blank("EULA.pdf", "core.py", "mixing_params.yaml", "requirements.txt")
+    archives = shared | {
+        "code": under("TUT_Rare_sound_events_mixture_synthesizer", code),
+        "source_data_bgs_and_cvsetup": under("data/source_data", sources),
+        "mixture_data": rare_mixtures(*subsets),
     }
+    server.records[401395] = tut_record(
+        f"{name}-development", archives, {"source_data_bgs_and_cvsetup": 8, "mixture_data": 9}
+    )
+    server.records[1160455] = blank("LICENSE.txt", "FREESOUNDCREDITS.txt") | tut_record(
+        f"{name}-evaluation",
+        shared | {"mixture_data": rare_mixtures("evaltest")},
+        {"mixture_data": 5},
+    )
 
 
 def task3(server):
     def table(rows, names):
         return lines((name, "street", *rest) for name, *rest in rows if name in names)
 
+    def annotations(rows, names):
+        return {
+            f"meta/street/{n[-8:-4]}.ann": lines(r[1:] for r in rows if r[0] == n) for n in names
+        }
+
     labels, name = ["car", "children"], "TUT-sound-events-2017"
-    files, rows = clips([f"audio/street/a{i:03d}.wav" for i in range(12)], labels, 6, share=1)
-    names = list(files)
+    audio, rows = clips([f"audio/street/a{i:03d}.wav" for i in range(12)], labels, 6, share=1)
+    names, meta = list(audio), annotations(rows, audio)
     for fold in range(4):
         setup, test = f"evaluation_setup/street_fold{fold + 1}", names[fold::4]
-        files[f"{setup}_train.txt"] = table(rows, set(names) - set(test))
-        files[f"{setup}_test.txt"] = lines((own, "street") for own in test)
-        files[f"{setup}_evaluate.txt"] = table(rows, test)
-    for path in [path for path in files if path.startswith("evaluation_setup")]:
-        files[f"non_verified/{path}"] = files[path].replace("car", "children")
-    for own in names:
-        annotation = lines((own, "street", *rest) for other, *rest in rows if other == own)
-        for folder in ("meta", "non_verified/meta"):
-            files[f"{folder}/street/{own[-8:-4]}.ann"] = annotation
-    server.records[814831] = {
-        f"{name}-development.audio.1.zip": zipped(files, f"{name}-development/")
+        meta[f"{setup}_train.txt"] = table(rows, set(names) - set(test))
+        meta[f"{setup}_test.txt"] = lines((own, "street") for own in test)
+        meta[f"{setup}_evaluate.txt"] = table(rows, test)
+    meta["meta.txt"] = table([(*row, "mixture") for row in rows], names)
+    meta |= {f"non_verified/{path}": text.replace("car", "children") for path, text in meta.items()}
+    for own in names:  # Only the verified annotations have these seven columns.
+        wide = [(*row, "mixture", own[-8:-4]) for row in rows]
+        meta[f"meta/street/{own[-8:-4]}.ann"] = table(wide, [own])
+    doc = blank("README.md", "README.html", "EULA.pdf")
+    server.records[814831] = tut_record(
+        f"{name}-development", {"doc": doc, "meta": meta, "audio": audio}, {"audio": 2}
+    )
+    audio, rows = clips([f"audio/street/b{i:03d}.wav" for i in range(4)], labels, 6, share=1)
+    meta = annotations(rows, audio) | {
+        "evaluation_setup/street_test.txt": lines((own, "street") for own in audio),
+        "evaluation_setup/street_evaluate.txt": table(rows, audio),
     }
-    files, rows = clips([f"audio/street/b{i:03d}.wav" for i in range(4)], labels, 6, share=1)
-    files["evaluation_setup/street_evaluate.txt"] = table(rows, files)
-    server.records[1040179] = {f"{name}-evaluation.audio.zip": zipped(files, f"{name}-evaluation/")}
+    server.records[1040179] = tut_record(
+        f"{name}-evaluation", {"doc": doc, "meta": meta, "audio": audio}, {}
+    )
 
 
 def task4(server, monkeypatch):
-    """Gives the audio, which is not on the server."""
-    everything, labels = {}, ["Air horn, truck horn", "Bus"]
+    """Gives what `earmark data` does not get: the audio, and the repository's other lists."""
+    labels = ["Air horn, truck horn", "Bus"]
+    everything = blank("README.md", "APACHE_LICENSE.txt", "sound_event_list_17_classes.txt")
     for subset, count in (("training", 40), ("testing", 8), ("evaluation", 8)):
         names = [f"{subset[:7]}{i:04d}_30.000_40.000.wav" for i in range(count)]
         audio, rows = clips(names, labels, 3, share=0.6, length=(1.8, 2.6))
         weak = lines((name, "30.000", "40.000", label) for name, *_, label in rows)
         server.files[f"groundtruth_weak_label_{subset}_set.csv"] = weak.encode()
-        server.files[f"groundtruth_strong_label_{subset}_set.csv"] = lines(rows).encode()
+        if subset != "training":
+            server.files[f"groundtruth_strong_label_{subset}_set.csv"] = lines(rows).encode()
+        if subset == "evaluation":
+            everything["groundtruth_weak_label_evaluation_set.csv"] = weak.encode()
+        else:
+            videos = ((name[:11], "30.000", "40.000", '"Bus"', '"/m/01bjv"') for name in names)
+            everything[f"{subset}_set.csv"] = lines(videos, ",").encode()
+            everything |= blank(
+                f"{subset}_set_num_files_per_class.csv", f"duration_of_files_in_{subset}_set.csv"
+            )
         audio.pop(rows[0][0])
         everything |= {f"audio/{subset}/Y{name}": content for name, content in audio.items()}
     real = DATASETS["dcase2017-task4"]
@@ -147,12 +208,22 @@ def dcase2024(server):
         )
         audio.pop(rows[0][0])
         youtube |= under(f"audio/{folder}", audio)
+    header, *validation = tables["metadata/validation/validation.tsv"].splitlines(keepends=True)
+    for half, name in enumerate(("test_dcase2018", "eval_dcase2018")):
+        tables[f"metadata/validation/{name}.tsv"] = "".join([header, *validation[half::2]])
     for split in ("train", "validation"):
         audio, rows = clips(
             [f"{split}{i}.wav" for i in range(24 if split == "train" else 6)], desed, 10, **long
         )
-        synthetic |= under(f"audio/{split}/synthetic21_{split}/soundscapes", audio)
-        synthetic[f"metadata/{split}/synthetic21_{split}/soundscapes.tsv"] = lines([HEADER, *rows])
+        home, beside = f"{split}/synthetic21_{split}", {}
+        for name in audio:
+            beside[f"{name[:-4]}.txt"] = lines(row[1:] for row in rows if row[0] == name)
+            beside[f"{name[:-4]}.jams"] = '{"file_metadata": {"duration": 10.0}, "annotations": []}'
+        synthetic |= under(f"audio/{home}/soundscapes", audio | beside)
+        synthetic[f"metadata/{home}/soundscapes.tsv"] = lines([HEADER, *rows])
+        if split == "validation":
+            durations = [("filename", "duration"), *((name, 10.0) for name in audio)]
+            synthetic[f"metadata/{home}/durations.tsv"] = lines(durations)
     server.records[6444477] = {
         "audioset_strong.tsv": tables.pop("metadata/train/audioset_strong.tsv").encode()
     }
@@ -174,8 +245,8 @@ def dcase2024(server):
         for name in names
     }
     server.records[7244360] = {
-        "development_audio.zip": zipped(audio),
-        "development_annotation.zip": zipped(soft),
+        "development_audio.zip": zipped(audio, "development_audio/"),
+        "development_annotation.zip": zipped(soft, "development_annotation/"),
     }
     server.records[11425124] = {
         "eval24.zip": zipped(clips(["e1.wav", "e2.wav"], desed, 10)[0], "eval24/")
@@ -205,16 +276,19 @@ def realdesed(server):
         header = ("filename", "onset", "offset", "class")
         more = ("annotator_id", "annotator_is_creator", "review_status", "reviewer_id")
         devices = ["iPhone 15", "Samsung_Galaxy", "Zoom H1", "iPad"]
-        metadata = [
-            (n, devices[i % 4], ["static", "mobile"][i % 2], "kitchen;hallway"[: 7 + 8 * (i > 3)])
-            for i, n in enumerate(names)
-        ]
-        columns = ("filename", "recording_device", "device_placement", "recording_environment")
+        metadata = {
+            "filename": names,
+            "target_classes": ["footsteps;microwave"] * 8,
+            "non_target_classes": [""] * 8,
+            "recording_device": devices * 2,
+            "device_placement": ["static", "mobile"] * 4,
+            "recording_environment": ["kitchen"] * 4 + ["kitchen;hallway"] * 4,
+            "scene_description": ["Someone heats a meal."] * 8,
+            "license": ["CC0"] * 8,
+        }
         files = {
             "annotations.csv": lines([header, *rows], ","),
             "annotations_raw.csv": lines([header + more, *raw], ","),
-            "metadata.csv": lines([columns, *metadata], ","),
+            "metadata.csv": lines([metadata, *zip(*metadata.values(), strict=True)], ","),
         }
-        server.records[20056072][f"{split}.zip"] = zipped(
-            files | under("audio", audio), f"{split}/"
-        )
+        server.records[20056072][f"{split}.zip"] = zipped(files | under("audio", audio))
