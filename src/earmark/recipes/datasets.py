@@ -83,7 +83,10 @@ DATASETS = {
     "dcase2017-task2": Dataset(
         "TUT Rare Sound Events 2017 (Diment, Mesaros, Heittola and Virtanen)",
         f"{_TUT} The events are from Freesound, each with its own licence.",
-        (Record(401395, "*.doc.zip"), Record(401395, "*mixture_data*"), Record(1160455)),
+        (
+            *(Record(401395, pattern) for pattern in ("*.doc.zip", "*mixture_data*")),
+            *(Record(1160455, pattern) for pattern in ("*.txt", "*.doc.zip", "*mixture_data*")),
+        ),
         {"**/mixture_data/*/*/meta/event_list_*.csv": "**/mixture_data"},
     ),
     "dcase2017-task3": Dataset(
@@ -125,7 +128,7 @@ DATASETS = {
     "maestro": Dataset(
         "MAESTRO Real (Martín-Morató, Harju and Mesaros)",
         "As its Zenodo record states.",
-        (Record(7244360, "development_a*.zip", "maestro/{stem}"),),
+        (Record(7244360, "development_a*.zip", "maestro"),),
         {"maestro/development_annotation": "maestro/development_audio"},
     ),
     "dcase2024-evaluation": Dataset(
@@ -139,6 +142,11 @@ DATASETS = {
         (Record(20056072, "*.zip", "{stem}"),),
         {f"{split}/**/annotations.csv": split for split in ("train", "validation", "test")},
     ),
+}
+# By its number, the part of a record that was once taken. A copy that has it needs no other.
+FORMER_PARTS = {
+    1160455: Record(1160455),
+    7244360: Record(7244360, "development_a*.zip", "maestro/{stem}"),
 }
 ALIASES = {
     "tut-rare-sound-events-2017": "dcase2017-task2",
@@ -161,7 +169,8 @@ def find_dataset(name: str) -> Dataset:
 def get(dataset: Dataset, folder: Path) -> None:
     """Download and unpack the parts that are not done yet."""
     for part in dataset.parts:
-        if (done := _mark(folder, part)).exists():
+        former = FORMER_PARTS.get(part.number, part) if isinstance(part, Record) else part
+        if (done := _mark(folder, part)).exists() or _mark(folder, former).exists():
             continue
         for remote in _remotes(part):
             stem = Path(remote.name).name.partition(".")[0]
