@@ -376,3 +376,8 @@ def test_the_full_size_settings_of_realdesed():
     has(recipe.sources["train"], combine="weighted-reviewed", power=16, by_length=False)
     assert (recipe.start_from, recipe.crop, recipe.validation.every_epochs) == ("atst-f", 10, 5)
     assert len(load_recipe("realdesed", ["table1"])["experiment"]["sweep"]) == 10
+
+
+def test_two_variants_that_name_their_results_keep_the_rest_of_the_test():
+    test = load_recipe("realdesed", ["table1", "figure"])["test"]
+    assert (test["name"], test["protocol"]) == ("figure", "realdesed")

@@ -72,13 +72,15 @@ class StoredSettings(Settings):
 
 
 def overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables merge key by key, except that one with another `name` replaces the one under it."""
+    """Tables merge key by key, except that an architecture of another `name` replaces one."""
     merged = dict(under)
     for key, value in over.items():
         below = merged.get(key)
-        tables = isinstance(value, Mapping) and isinstance(below, Mapping)
-        alike = tables and len({own["name"] for own in (value, below) if "name" in own}) < 2  # type: ignore[index, operator]
-        merged[key] = overlaid(below, value) if alike else value  # type: ignore[arg-type]
+        merged[key] = value
+        if isinstance(value, Mapping) and isinstance(below, Mapping):
+            names = {own["name"] for own in (value, below) if "name" in own}
+            if key != "architecture" or len(names) < 2:
+                merged[key] = overlaid(below, value)
     return merged
 
 

@@ -27,12 +27,14 @@ type Span = tuple[float, float]
 # The rule that says when an isolated sound is active, and so labels a synthetic scene.
 
 
-def loud_spans(samples: np.ndarray, sample_rate: int) -> tuple[list[Span], float]:
-    """Find the runs of frames within `RANGE_DB` of the loudest, in seconds, and their RMS."""
+def loud_spans(
+    samples: np.ndarray, sample_rate: int, range_db: float = RANGE_DB
+) -> tuple[list[Span], float]:
+    """Find the runs of frames within `range_db` of the loudest, in seconds, and their RMS."""
     size = round(FRAME_SECONDS * sample_rate)
     frames = np.pad(samples, (0, -len(samples) % size)).reshape(-1, size)
     power = np.einsum("ij,ij->i", frames, frames) / size
-    loud = power > power.max() * 10 ** (-RANGE_DB / 10)
+    loud = power > power.max() * 10 ** (-range_db / 10)
     if not loud.any():
         return [], 0.0
     edges = np.flatnonzero(np.diff(loud, prepend=False, append=False)) * size

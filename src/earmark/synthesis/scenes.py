@@ -206,6 +206,9 @@ def _sound(
 # A longer pause in a clip parts two events. One label over both would call silence an event, and a
 # detector that heard both would be charged a false alarm.
 LONGEST_PAUSE = 0.5
+# An event is about as loud as its background, which would drown a beginning any further under the
+# event's loudest frame. The task is scored by onsets.
+ONSET_DB = 12
 
 
 @dataclass(frozen=True)
@@ -220,15 +223,17 @@ class RareSettings:
 
 
 def plan_mixture(bank: Bank, label: str | None, settings: RareSettings, rng: Generator) -> Plan:
-    """Draw a mixture. Its event is a clip's longest, from its first loud frame to its last."""
+    """Draw a mixture. Its event is a clip's longest loud stretch, with some of its decay."""
     rate, background = bank.sample_rate, pick(bank.backgrounds, rng)
     length = round(settings.seconds * rate)
     first = int(rng.integers(max(1, len(background.samples) - length + 1)))
     sounds = []
     if label:
         clip = pick(bank.by_label[label], rng)
-        loud = loud_spans(clip.samples, rate)[0] or bank.activity(clip)
+        loud = loud_spans(clip.samples, rate, ONSET_DB)[0] or bank.activity(clip)
         onset, offset = max(close_gaps(loud, LONGEST_PAUSE), key=lambda span: span[1] - span[0])
+        fading = (end for start, end in bank.activity(clip) if start < offset < end)
+        offset = min(next(fading, offset), offset + LONGEST_PAUSE)
         begin = round(onset * rate)
         event = clip.samples[begin : round(offset * rate)][:length]
         start = int(rng.integers(max(1, length - len(event))))

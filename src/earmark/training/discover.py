@@ -487,10 +487,10 @@ def _smoothed(spectrum: np.ndarray) -> np.ndarray:
 
 # A decoder that needs no tuning.
 
-SHORTEST = (
-    0.05  # The quantile that stands for the shortest, which a slip of the mouse must not set.
-)
+# The quantile that stands for the shortest, which a slip of the mouse must not set.
+SHORTEST = 0.05
 LONGEST_DELAY = 1.0  # Seconds that the filter may span or an event may need. Both delay `listen`.
+MANY_EVENTS = 20  # If none of so many follows another closely, a short gap is a pause in one.
 NO_GAP = 1e6  # Seconds before a class's first event in a recording: longer than any limit.
 
 
@@ -515,9 +515,12 @@ def _plain_decoder(sources: Sequence[SourceManifest], frame: float) -> Decoder:
     rules = {}
     for label in sorted(lengths):
         length, gap = np.quantile(lengths[label], SHORTEST), np.quantile(gaps[label], SHORTEST)
+        longest_pause = length / 4
+        if len(lengths[label]) >= MANY_EVENTS:
+            longest_pause = max(longest_pause, min(LONGEST_DELAY, np.median(lengths[label])))
         sizes = {
             "length": min(LONGEST_DELAY, length / 2, gap),
-            "max_gap": min(60, length / 4, gap / 2),
+            "max_gap": min(60, longest_pause, gap / 2),
             "min_length": min(LONGEST_DELAY, length / 3),
         }
         rules[label] = usual.changed(**{key: round(float(size), 4) for key, size in sizes.items()})

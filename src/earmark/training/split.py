@@ -358,10 +358,11 @@ class DataModule:
         segments = {segment.position: segment for own in crops for segment in own.segments}
         log.info("The teachers are labelling the training audio.")
         taught = list(in_threads(labelled, segments.values(), teacher.threads))
-        hops = [own.settings.crop_hop for own in crops if own.settings.crop_hop]
-        dataset = CropDataset(
-            taught, SourceSettings(crop_hop=min(hops, default=None)), self.encoder
+        settings = SourceSettings(
+            crop_hop=min(filter(None, (own.settings.crop_hop for own in crops)), default=None),
+            noise_share=max(own.settings.noise_share for own in crops),
         )
+        dataset = CropDataset(taught, settings, self.encoder)
         others = sum(sampler.share for sampler in self.samplers)
         group = -1  # It mixes only with itself.
         self.samplers.append(
