@@ -101,6 +101,7 @@ def test_a_module_is_trained_and_its_model_needs_neither_its_code_nor_pytorch():
         (changed(labels=()), "needs the attribute `labels`"),
         (changed(sample_rate="16k"), "whole number of hertz"),
         (nn.Linear(3, 3), "Linear must map samples"),
+        ([Bands(), "builtin"], "only by itself"),
     ],
 )
 def test_a_module_that_does_not_fit_is_told_why(module, message):
@@ -114,6 +115,13 @@ def test_a_module_that_cannot_be_saved_fails_before_it_is_trained():
     with pytest.raises(earmark.EarmarkError, match="other values in ONNX"):
         earmark.train("data", "model", start_from=module, steps=10**9)
     assert not Path("model").exists()
+
+
+@pytest.mark.usefixtures("data")
+def test_a_module_replaces_a_recipes_network_and_keeps_the_logits_that_it_has():
+    model = earmark.train("data", "model", recipe="tiny.toml", start_from=Bands(), steps=1)
+    assert_it_learned(model)
+    assert (model.labels, model.manifest.offline.window) == (("high", "low"), 2)
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from earmark.decoding.decoder import Decoder
 from earmark.detection.catalogue import LICENCE, MICROSOFT_BEATS, PUBLISHED
@@ -134,10 +134,9 @@ def load_model(
 
     A `torch.nn.Module` of your own, with `labels`, is a model too. It runs in PyTorch.
     """
-    is_module = hasattr(model, "state_dict")
-    if is_module and not runtime:
-        runtime = "torch"
-    runtime = runtime or ("onnx" if device == "cpu" and precision != "half" else "torch")
+    is_module = hasattr(model, "state_dict")  # Asking PyTorch would mean importing it.
+    needs_torch = is_module or device != "cpu" or precision == "half"
+    runtime = runtime or ("torch" if needs_torch else "onnx")
     precision = precision or ("float32" if device.startswith("cpu") else "half")
     if profile not in ("offline", "live"):
         raise EarmarkError(f"There is no profile {profile!r}. Choose offline or live.")
@@ -150,14 +149,17 @@ def load_model(
         )
     if runs_torch:
         need_train_extra(f"Running PyTorch on {device!r}")
-    if not isinstance(model, str | os.PathLike | Iterable) or is_module:
-        if not (is_module and runs_torch):
-            raise EarmarkError(f"{model!r:.60} is no model that {runtime} can run.")
+    if is_module and runs_torch:
         from earmark.networks.own import module_as_model
 
-        return module_as_model(model, device, precision == "half", profile)  # type: ignore[arg-type]
-    names = [model] if isinstance(model, str | os.PathLike) else model
+        return module_as_model(cast("Module", model), device, precision == "half", profile)
+    names: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
     for name in names:
+        if not isinstance(name, str | os.PathLike):
+            raise EarmarkError(
+                f"A {type(name).__name__} is no model's name or folder. A module of your own runs "
+                "only by itself, and in PyTorch."
+            )
         local_folder(name)  # An error names the model as it was given.
     return load_source(Source(tuple(map(_portable, names)), device, runtime, precision, profile))
 

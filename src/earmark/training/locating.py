@@ -167,7 +167,7 @@ def _first_labels(points: Tensor, pieces: Pieces, tags: Tensor) -> Tensor:
     evidence = _evidence(points, clip, tags) * tags[clip]
     is_clear = evidence > CLEAR_EVIDENCE
     # A label that nearly every clip has can gather no clear evidence. It gets the other peaks.
-    best = evidence.quantile(0.99, dim=0)
+    best = torch.from_numpy(np.quantile(evidence.numpy(), 0.99, axis=0))
     is_rest = (best < CLEAR_EVIDENCE) & (evidence > 0.4 * best)
     is_rest &= torch.from_numpy(pieces.is_peak)[:, None] & ~is_clear.any(dim=1, keepdim=True)
     return _only_the_best(evidence, is_clear, pieces) | is_rest
@@ -270,8 +270,8 @@ def locate(network: Network, files: Mapping[str, Path], weak: Events, sample: in
 # What a run makes of a source with weak labels.
 
 LEAST_CLIPS = 20
-LONGEST_CLIP = 120  # Seconds, so that a sample holds the least number of clips.
-SAMPLE_SECONDS = LEAST_CLIPS * LONGEST_CLIP
+LONGEST_CLIP = 120  # Seconds.
+SAMPLE_SECONDS = 2400  # To learn from. The work of step 2 grows with the square of this.
 SECONDS_A_MINUTE = 1800  # Of audio, for each minute of the run. That takes about a tenth of it.
 
 
@@ -285,6 +285,8 @@ def with_times(
     if not source.is_weak or source.settings.partial_labels or len(source.files) < LEAST_CLIPS:
         return [source]
     assert source.events is not None
+    if source.events.reviewed:  # Like partial labels, these do not say what a clip lacks.
+        return [source]
     durations = in_threads(stated_duration, source.files.values())
     seconds = dict(zip(source.files, durations, strict=True))
     weak = hardened(source.events)
@@ -299,11 +301,11 @@ def with_times(
     if len(order) < LEAST_CLIPS / 2:
         return [source]
     ends = np.cumsum([seconds[name] for name in order])
-    room = max(SAMPLE_SECONDS, minutes * SECONDS_A_MINUTE)
-    if ends[-1] > room:
-        log.info("%s is sampled: %.0f minutes of it are used.", source.name, room / 60)
-    files = {name: source.files[name] for name in order[: np.searchsorted(ends, room, "right")]}
-    events = locate(network, files, weak, int(np.searchsorted(ends, SAMPLE_SECONDS, "right")))
+    count, sample = np.searchsorted(ends, [minutes * SECONDS_A_MINUTE, SAMPLE_SECONDS], "right")
+    files = {name: source.files[name] for name in order[: max(LEAST_CLIPS, count)]}
+    if len(files) < len(order):
+        log.info("%s is sampled: %.0f minutes of it are used.", source.name, ends[len(files)] / 60)
+    events = locate(network, files, weak, int(sample))
     log.info("The labels have no times, so %d events were located for them.", len(events))
     located = SourceManifest(source.name, source.settings.changed(held_out=0), files, events)
     if not held:

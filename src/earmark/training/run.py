@@ -17,7 +17,7 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,24 +32,30 @@ from earmark.detection.published import BUILTIN, load_model
 from earmark.errors import EarmarkError
 from earmark.files import remove_drafts, writing
 from earmark.metrics.protocols import metric_names
-from earmark.networks.export import FrozenGraph, describe, load_network, network_settings
+from earmark.networks.export import describe, load_network
 from earmark.networks.network import fastest_device
 from earmark.networks.own import OwnNetwork
 from earmark.settings import StoredSettings, overlaid
 from earmark.training.dataset import LabelEncoder
-from earmark.training.discover import SourceManifest, find_sources, fit_to_data, model_labels
+from earmark.training.discover import SourceManifest, find_sources, model_labels
 from earmark.training.few_marks import are_few_marks, asks_for_network, learn_with_find
 from earmark.training.learner import EmbeddingCache, Learner
 from earmark.training.locating import with_times
 from earmark.training.loop import CHECKPOINT, EarlyStopping, Job, fit, make_fabric
-from earmark.training.recipe import DEFAULT_MINUTES, MEAN_TEACHER, OWN_MODULE, Recipe
+from earmark.training.recipe import DEFAULT_MINUTES, MEAN_TEACHER, Recipe
 from earmark.training.split import DataModule
-from earmark.training.start import Start, find_model, initial_network, own_network
+from earmark.training.start import (
+    Start,
+    find_model,
+    initial_network,
+    own_network,
+    settings_for_folder,
+    settings_for_own,
+)
 from earmark.training.validate import Exporter, ValidationMetric
 
 # The parts of a recipe that a model's provenance leaves out, because its folder has them already.
 STORED_ELSEWHERE: Any = {"network": True, "offline": True, "live": True, "validation": {"plain"}}
-NETWORK_KEYS = ("network", "frozen_from", "crop", "offline", "live")
 
 log = logging.getLogger("earmark")
 
@@ -134,18 +140,11 @@ def run(
 
 def _located(source: SourceManifest, given: Recipe, output: Path) -> list[SourceManifest]:
     """Weak labels get times, except in a stopped run of a release that gave them none."""
-    is_stopped = ((output / RUN).parent / CHECKPOINT).exists()
-    if not source.is_weak or (is_stopped and RunRecord.load(output / RUN).format_version == 1):
+    is_earlier = _is_stopped(output) and RunRecord.load(output / RUN).format_version == 1
+    if is_earlier or not source.is_weak:
         return [source]
     network, minutes = load_network(_builtin(output)), given.minutes or DEFAULT_MINUTES
     return with_times(source, network, given.data.held_out_share, minutes)
-
-
-def _builtin(output: Path) -> Path:
-    """The folder of the built-in model, as it was when the run began."""
-    state = (output / RUN).parent
-    has_copy = (state / CHECKPOINT).exists() and (state / BUILTIN_COPY).is_dir()
-    return state / BUILTIN_COPY if has_copy else BUILTIN
 
 
 def _with_defaults(
@@ -158,40 +157,24 @@ def _with_defaults(
     module: torch.nn.Module | None,
 ) -> tuple[Recipe, Start]:
     """The recipe with what it leaves open filled in, and what the network starts from."""
-    has_network = "network" in settings
-    name = given.start_from or ("none" if has_network else "builtin")
+    name = given.start_from or ("none" if "network" in settings else "builtin")
     start: Start
-    defaults: dict[str, Any] = {}
     if start := own_network(name, data, module):
-        if module is not None:
-            defaults = {"loop": OWN_MODULE}
-        if isinstance(start.module, FrozenGraph):
-            log.info("%s holds only a graph, which stays frozen under a new head.", name)
-            settings = overlaid(settings, {"loop": {"frozen": ["backbone"]}})
-        given = Recipe.parse(overlaid(defaults, settings), "The recipe")
-        network = replace(start.settings, attention=given.network.attention)
-        fitted = fit_to_data(given, network, start.window, sources, gpu)
-        defaults = overlaid(fitted, {} if "backbone" in given.loop.frozen else defaults)
-        if has_network:  # These keys were meant for the network that it replaces.
-            settings = {key: value for key, value in settings.items() if key not in NETWORK_KEYS}
+        settings = settings_for_own(settings, start, sources, gpu, is_module=module is not None)
     else:
         # A run that starts from none still takes the built-in model's shape.
         folder = _builtin(output) if name in ("builtin", "none") else find_model(name, data)
-        is_stopped = ((output / RUN).parent / CHECKPOINT).exists()
-        if name == "builtin" and folder == BUILTIN and is_stopped and given.loop.frozen:
+        if name == "builtin" and folder == BUILTIN and _is_stopped(output) and given.loop.frozen:
             raise EarmarkError(
                 f"Release 0.2 began the run in {output}, and kept no copy of the parts that it "
                 "froze. Finish it with release 0.3. The model then opens in this one."
             )
-        manifest, start = Manifest.load(folder / MANIFEST), None if name == "none" else folder
-        if not has_network:
-            window = manifest.offline.window
-            defaults = fit_to_data(given, network_settings(manifest), window, sources, gpu)
-        elif start:
-            defaults = manifest.model_dump(include={"offline", "live"})
-            defaults["network"] = asdict(network_settings(manifest))
+        start = None if name == "none" else folder
+        if start or "network" not in settings:
+            settings = settings_for_folder(settings, folder, sources, gpu)
+    defaults: dict[str, Any] = {}
     if any(source.events is None and not source.scores for source in sources):
-        defaults = overlaid(defaults, {"loop": MEAN_TEACHER})
+        defaults["loop"] = MEAN_TEACHER
     if not (given.loop.steps or given.loop.epochs):
         defaults["minutes"] = DEFAULT_MINUTES
     recipe = Recipe.parse(overlaid(defaults, settings) | {"start_from": name}, "The recipe")
@@ -256,7 +239,7 @@ def _costs(manifest: Manifest, energy: dict[str, Any]) -> dict[str, Any]:
 
 RUN = "training/run.json"
 BUILTIN_COPY = "builtin"  # A later release may go on with the run, and ship another model.
-MODEL_KEYS = ("start_from", "frozen_from", "baseline")
+MODEL_KEYS = ("start_from", "frozen_from", "baseline", "teachers")
 _HUB_NAME = re.compile(r"hf:\w[\w.-]*/\w[\w.-]*")
 PATH_KEYS = ("audio", "labels", "reviewed", "bank", "backgrounds", "others", "scores")
 
@@ -289,15 +272,16 @@ def _checksum(sources: Sequence[SourceManifest]) -> str:
 def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A model's folder is shared, so it names only the paths that lie within the data folder."""
     stored = to_jsonable_python(settings)
-    for key in MODEL_KEYS:
-        name = stored.get(key)
-        if name and Path(name).name != name and not _HUB_NAME.fullmatch(name):
-            stored[key] = _hidden(name)
-    if teachers := stored.get("teachers"):
-        stored["teachers"] = _hidden_if_outside(teachers)
+    stored |= {key: _model_name(stored[key]) for key in MODEL_KEYS if stored.get(key)}
     for table in (stored.get("data", {}), *stored.get("sources", {}).values()):
         table |= {key: _hidden_if_outside(table[key]) for key in PATH_KEYS if table.get(key)}
     return stored
+
+
+def _model_name(name: str | list[str]) -> Any:
+    if isinstance(name, list):
+        return [_model_name(each) for each in name]
+    return name if Path(name).name == name or _HUB_NAME.fullmatch(name) else _hidden(name)
 
 
 def _hidden_if_outside(path: str | list[str]) -> Any:
@@ -309,6 +293,16 @@ def _hidden_if_outside(path: str | list[str]) -> Any:
 def _hidden(path: str) -> str:
     """Enough to notice that a command gives another path, and too little to guess it from."""
     return f"private path {zlib.crc32(os.fsencode(path)) % 2**16:04x}"
+
+
+def _is_stopped(output: Path) -> bool:
+    return ((output / RUN).parent / CHECKPOINT).exists()
+
+
+def _builtin(output: Path) -> Path:
+    """The folder of the built-in model, as it was when the run began."""
+    copy = (output / RUN).parent / BUILTIN_COPY
+    return copy if _is_stopped(output) and copy.is_dir() else BUILTIN
 
 
 def stored_record(output: Path) -> RunRecord | None:

@@ -1,8 +1,13 @@
-"""The network that a run begins with: new, from a model folder, or brought by the user."""
+"""The network that a run begins with, and the settings that suit it.
+
+It is new, from a model folder, or brought by the user.
+"""
 
 import logging
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +16,14 @@ from earmark.detection.model import MANIFEST, Manifest
 from earmark.detection.published import model_folder
 from earmark.errors import EarmarkError
 from earmark.names import match_labels
-from earmark.networks.export import FrozenGraph, load_network
+from earmark.networks.export import FrozenGraph, load_network, network_settings
 from earmark.networks.hugging_face import is_encoder, load_encoder
 from earmark.networks.network import FrozenSettings, Network, NetworkSettings
 from earmark.networks.own import OwnNetwork
 from earmark.networks.pretrained import BeatsSettings
-from earmark.training.recipe import Recipe
+from earmark.settings import overlaid
+from earmark.training.discover import SourceManifest, fit_to_data
+from earmark.training.recipe import OWN_MODULE, Recipe
 
 type Start = Path | OwnNetwork | None
 
@@ -45,6 +52,43 @@ def own_network(name: str, data: Path, module: torch.nn.Module | None) -> OwnNet
     folder = find_model(name, data)
     is_graph = Manifest.load(folder / MANIFEST).front_end is None
     return OwnNetwork.of(FrozenGraph(folder)) if is_graph else None
+
+
+def settings_for_folder(
+    settings: Mapping[str, Any], folder: Path, sources: Sequence[SourceManifest], gpu: bool
+) -> dict[str, Any]:
+    """A recipe's settings, over those that suit the model in a folder and the data."""
+    manifest = Manifest.load(folder / MANIFEST)
+    network = network_settings(manifest)
+    if "network" in settings:
+        defaults = manifest.model_dump(include={"offline", "live"}) | {"network": asdict(network)}
+    else:
+        given = Recipe.parse(settings, "The recipe")
+        defaults = fit_to_data(given, network, manifest.offline.window, sources, gpu)
+    return overlaid(defaults, settings)
+
+
+def settings_for_own(
+    settings: Mapping[str, Any],
+    own: OwnNetwork,
+    sources: Sequence[SourceManifest],
+    gpu: bool,
+    *,
+    is_module: bool,
+) -> dict[str, Any]:
+    """The same for a user's network, which takes the place of any that the recipe describes."""
+    if isinstance(own.module, FrozenGraph):
+        log.info("The starting model is only a graph, which stays frozen under a new head.")
+        settings = overlaid(settings, {"loop": {"frozen": ["backbone"]}})
+    given = Recipe.parse(settings, "The recipe")
+    network = replace(own.settings, attention=given.network.attention)
+    defaults = fit_to_data(given, network, own.window, sources, gpu)
+    if "network" in settings:
+        kept = {key: value for key, value in settings.items() if key != "frozen_from"}
+        return kept | {key: defaults[key] for key in ("network", "crop", "offline", "live")}
+    if is_module and "backbone" not in given.loop.frozen:
+        defaults["loop"] |= OWN_MODULE
+    return overlaid(defaults, settings)
 
 
 def initial_network(
