@@ -23,7 +23,7 @@ from earmark.audio import read_duration
 
 FIELD = DATA / "audio/field"
 THRESHOLDS = np.arange(30, 98) / 100
-LIMITS = np.searchsorted(THRESHOLDS, [0.7, 0.9])  # Beyond these, they overfit.
+LIMITS = np.searchsorted(THRESHOLDS, [0.8, 0.95])  # Lower ones give many wrong events elsewhere.
 WRONG_AN_HOUR = 30  # The aim before those limits, in the recordings that choose.
 FOLDS = 5
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -515,9 +516,9 @@ def _plain_decoder(sources: Sequence[SourceManifest], frame: float) -> Decoder:
     rules = {}
     for label in sorted(lengths):
         length, gap = np.quantile(lengths[label], SHORTEST), np.quantile(gaps[label], SHORTEST)
-        longest_pause = length / 4
+        longest_pause = float(length) / 4
         if len(lengths[label]) >= MANY_EVENTS:
-            longest_pause = max(longest_pause, min(LONGEST_DELAY, np.median(lengths[label])))
+            longest_pause = max(longest_pause, min(LONGEST_DELAY, median(lengths[label])))
         sizes = {
             "length": min(LONGEST_DELAY, length / 2, gap),
             "max_gap": min(60, longest_pause, gap / 2),
