@@ -163,7 +163,7 @@ def task4(server, monkeypatch):
     # As in the real set, no label is on most clips. The baseline would give such a one to silence.
     labels = ["Air horn, truck horn", "Bus", "Car", "Train"]
     everything = blank("README.md", "APACHE_LICENSE.txt", "sound_event_list_17_classes.txt")
-    for subset, count in (("training", 60), ("testing", 12), ("evaluation", 12)):
+    for subset, count in (("training", 160), ("testing", 12), ("evaluation", 12)):
         names = [f"{subset[:7]}{i:04d}_30.000_40.000.wav" for i in range(count)]
         audio, rows = clips(names, labels, 3, share=0.3, length=(1.8, 2.6))
         weak = lines((name, "30.000", "40.000", label) for name, *_, label in rows)
