@@ -109,6 +109,13 @@ def test_a_pages_python(folder, page):
     assert {"event", "events", "result"} & set(names)
 
 
+def test_the_module_in_the_manual_is_trained(folder):
+    names = {}
+    exec(block("docs/own-networks.md", "python").replace("minutes=5", "steps=2"), names)
+    assert names["model"].labels == ("dog", "speech")
+    assert names["model"].manifest.frame_samples == 640
+
+
 def test_the_readme_shows_what_the_example_gives(builtin, example):
     shown = [line.split() for line in block("README.md", "text").splitlines()[2:]]
     found = [

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from earmark.detection.model import MANIFEST
 from earmark.errors import EarmarkError, missing_extra
 from earmark.networks.frontend import LogMel, MelSettings
 
@@ -101,7 +102,8 @@ _KINDS = {
 
 
 def is_encoder(name: str) -> bool:
-    return name.startswith(PREFIX) or Path(name, "config.json").is_file()
+    is_theirs = Path(name, "config.json").is_file() and not Path(name, MANIFEST).exists()
+    return is_theirs or name.startswith(PREFIX)
 
 
 def load_encoder(name: str) -> nn.Module:

@@ -177,7 +177,8 @@ def import_onnx(
 
 def _listed(given: str) -> list[str]:
     """The labels in a file, one a line, or else in the text itself, with commas between them."""
-    names = read_text(Path(given)).splitlines() if Path(given).is_file() else given.split(",")
+    is_file = Path(given).is_file() or Path(given).suffix.lower() in (".txt", ".csv", ".tsv")
+    names = read_text(Path(given)).splitlines() if is_file else given.split(",")
     return [name.strip() for name in names if name.strip()]
 
 
@@ -198,6 +199,7 @@ def _tried(
         if has_labels and node.op_type == "Sigmoid" and logits in node.output:
             logits = node.input[0]
     graph = rewired(graph, "embeddings" if "embeddings" in names else logits, logits)
-    session = import_onnxruntime().InferenceSession(graph.SerializeToString())
+    content = graph.SerializeToString()
+    session = import_onnxruntime().InferenceSession(content, providers=["CPUExecutionProvider"])
     wanted = ["logits", "embeddings"] if has_labels else ["embeddings"]
     return graph, dict(zip(wanted, session.run(wanted, {"samples": samples}), strict=True))
