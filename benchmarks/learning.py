@@ -99,7 +99,7 @@ def household_scenes():
 
 
 def whisper():
-    """One seed. Whisper is frozen, so it takes more steps in about the same time."""
+    """One seed, after the parts finch and scenes. A frozen Whisper's steps are quick."""
     tests = {"finch": finch_test(), "scenes": household("test", 200)}
     for name, data in {"finch": AUDIO / "finch/train", "scenes": home / "scenes-times"}.items():
         options = {"start_from": "hf:openai/whisper-tiny", "steps": 1500, "device": "cpu"}

@@ -95,7 +95,8 @@ def _cut(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     is_peak = median_filter(varies & (level > (high + low) / 2), 3)
     is_pause = median_filter(varies & (level < high / 2), 3) & ~is_peak
     # Sounds in a quick row have only an instant between them.
-    valleys = find_peaks(-level, prominence=CONTRAST_DB, wlen=SURROUNDINGS)[0]
+    short = 1, SURROUNDINGS // 2
+    valleys = find_peaks(-level, prominence=CONTRAST_DB, wlen=SURROUNDINGS, plateau_size=short)[0]
     valleys = valleys[is_peak[valleys]]
     is_peak[valleys], is_pause[valleys] = False, True
     changes = np.flatnonzero(np.diff(is_peak) | np.diff(is_pause)) + 1
