@@ -119,7 +119,7 @@ def int8_graph(folder: Path) -> Path:
 
 
 def load_model(
-    model: PathLike | Sequence[PathLike] | Module = "builtin",
+    model: "PathLike | Sequence[PathLike] | Module" = "builtin",
     *,
     device: str = "cpu",
     runtime: Literal["onnx", "torch"] | None = None,
