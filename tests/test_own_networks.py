@@ -139,6 +139,8 @@ def test_an_onnx_file_detects_and_can_be_trained_on(cli):
     assert "Give --rate" in cli(*importing, "mine").err
     assert "number of its labels" in cli(*importing, "mine", "--rate", RATE, "--labels", "a").err
     assert "labels.txt" in cli(*importing, "mine", "--rate", RATE, "--labels", "labels.txt").err
+    write("labels.txt", "")
+    assert "no label in" in cli(*importing, "mine", "--rate", RATE, "--labels", "labels.txt").err
     write("labels.txt", "low\r\n\r\nhigh \r\n")
     assert cli(*importing, "mine", "--rate", RATE, "--labels", "labels.txt").status == 0
     sound = tones(1, PITCH)[0]

@@ -179,7 +179,9 @@ def _listed(given: str) -> list[str]:
     """The labels in a file, one a line, or else in the text itself, with commas between them."""
     is_file = Path(given).is_file() or Path(given).suffix.lower() in (".txt", ".csv", ".tsv")
     names = read_text(Path(given)).splitlines() if is_file else given.split(",")
-    return [name.strip() for name in names if name.strip()]
+    if not (labels := [name.strip() for name in names if name.strip()]):
+        raise EarmarkError(f"There is no label in {given!r}.")
+    return labels
 
 
 def _stated_window(graph: onnx.ModelProto, stated: dict[str, str], rate: int) -> float:
