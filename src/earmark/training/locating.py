@@ -317,10 +317,13 @@ def with_times(
 
 
 def _held_out(tags: Mapping[str, set[str]], share: float) -> set[str]:
+    if not share:
+        return set()
+
     def choose(share: float) -> set[str]:
-        return set(choose_held_out(tags, share, least_kept=1)) if share else set()
+        return set(choose_held_out(tags, share, least_kept=1))
 
     def count_labels(share: float) -> int:
         return sum(len(tags[name]) for name in choose(share))
 
-    return choose(share and sufficient_share(share, count_labels))
+    return choose(sufficient_share(share, count_labels))

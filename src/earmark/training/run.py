@@ -40,7 +40,6 @@ from earmark.training.dataset import LabelEncoder
 from earmark.training.discover import SourceManifest, find_sources, model_labels
 from earmark.training.few_marks import are_few_marks, asks_for_network, learn_with_find
 from earmark.training.learner import EmbeddingCache, Learner
-from earmark.training.locating import with_times
 from earmark.training.loop import CHECKPOINT, EarlyStopping, Job, fit, make_fabric
 from earmark.training.recipe import DEFAULT_MINUTES, MEAN_TEACHER, Recipe
 from earmark.training.split import DataModule
@@ -143,6 +142,8 @@ def _located(source: SourceManifest, given: Recipe, output: Path) -> list[Source
     is_earlier = _is_stopped(output) and RunRecord.load(output / RUN).format_version == 1
     if is_earlier or not source.is_weak:
         return [source]
+    from earmark.training.locating import with_times  # No other run needs SciPy's filters.
+
     network, minutes = load_network(_builtin(output)), given.minutes or DEFAULT_MINUTES
     return with_times(source, network, given.data.held_out_share, minutes)
 
@@ -208,7 +209,9 @@ def _prepare(
     data_module = DataModule(recipe, sources, encoder, data, folder / "cache", seed)
     if recipe.teachers:
         folders = [find_model(name, data) for name in recipe.teachers]
-        device = min(map(fastest_device, folders)) if loop.device != "cpu" else "cpu"
+        device = "cpu"
+        if loop.device != "cpu" and all(fastest_device(own) == "cuda" for own in folders):
+            device = "cuda"
         data_module.distil(load_model(folders, device=device))
 
     step_size = loop.batch * loop.accumulate * loop.devices * loop.machines

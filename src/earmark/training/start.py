@@ -41,7 +41,7 @@ def find_model(name: str, data: Path) -> Path:
 
 
 def own_network(name: str, data: Path, module: torch.nn.Module | None) -> OwnNetwork | None:
-    """What a run starts from, unless that is one of Earmark's own networks, or nothing."""
+    """The network that the user brought, or None if the run starts from any other."""
     if module is not None:
         return OwnNetwork.of(module)
     if name in ("builtin", "none"):
