@@ -283,8 +283,8 @@ class Events:
 
     def where(self, row: int) -> str:
         """Name a row for a message: by its file and line, if it was read from one."""
-        if "_origin" in self.extra and self.extra["_origin"][row]:
-            return str(self.extra["_origin"][row])
+        if "_file" in self.extra and self.extra["_file"][row]:
+            return f"{self.extra['_file'][row]}, {self.extra['_place'][row]}"
         return f"event {row + 1} ({self.label[row]!r} in {self.recording[row]!r})"
 
     def select(self, rows: Any, durations: Mapping[str, float | None] | None = None) -> Events:

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, islice, pairwise, takewhile
 from typing import NamedTuple
 
 from earmark.errors import EarmarkError, some
-from earmark.formats.text import BLANKS, SAMPLE_ROWS, Collector, Row, cell_at, is_number
+from earmark.formats.text import BLANKS, SAMPLE_ROWS, Collector, Row, Rows, cell_at, is_number
 from earmark.names import folded, has_audio_suffix
 
 # Names for each role, written without case, spaces or units. An earlier group wins over a later.
@@ -255,12 +255,12 @@ def _times_at(cells: Sequence[str]) -> list[int]:
     return []
 
 
-def from_content(rows: list[Row]) -> tuple[Layout, list[Row]]:
+def from_content(rows: Rows) -> tuple[Layout, Iterable[Row]]:
     """The layout of a table without a header, and its rows without any title."""
-    timed = [row for row in rows if row[1][0] != "\\" and _times_at(row[1])]
+    timed = list(islice((row for row in rows if row[1][0] != "\\" and _times_at(row[1])), 1000))
     if not timed:
-        return _without_times(rows)
-    sample = [cells for _, cells in timed[:1000]]
+        return _without_times(list(rows))
+    sample = [cells for _, cells in timed]
     run = min(Counter(tuple(_times_at(cells)) for cells in sample), key=len)
     first, width = run[0], max(max(i for i, c in enumerate(cells) if c) for cells in sample) + 1
 
@@ -290,19 +290,19 @@ def from_content(rows: list[Row]) -> tuple[Layout, list[Row]]:
         elif every(first + 3, lambda cell: cell.startswith(("/m/", "/t/", "/g/"))):
             columns["labels"] = columns.pop("label")  # An AudioSet segment list.
 
-    start = rows.index(timed[0])
-    for line, cells in rows[:start]:
+    before = list(takewhile(lambda row: row != timed[0], rows))
+    for line, cells in before:
         if sum(map(bool, cells)) >= max(3, width):
             raise EarmarkError(f"line {line} is neither a known header nor an event. {_ASK}")
     # Above the first event, a row with neither an audio file's name nor a time is a title.
     recording = columns.get("recording")
     above = [
         (line, cells)
-        for line, cells in rows[:start]
+        for line, cells in before
         if has_audio_suffix(cell_at(cells, recording))
         or is_number(cell_at(cells, first) or cell_at(cells, first + 1))
     ]
-    return Layout(columns), above + rows[start:]
+    return Layout(columns), chain(above, rows.after(len(before)))
 
 
 def _without_times(rows: list[Row]) -> tuple[Layout, list[Row]]:

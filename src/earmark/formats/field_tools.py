@@ -13,25 +13,18 @@ from earmark.errors import AudioError, EarmarkError
 from earmark.events import Events, format_seconds, format_value
 from earmark.formats import columns
 from earmark.formats.columns import Layout, named
-from earmark.formats.tables import (
-    Record,
-    add_records,
-    further_columns,
-    silent_annotators,
-    to_records,
-    with_reviewed_rows,
-    without_furniture,
-)
+from earmark.formats.records import Records, add_records, each, to_records, where, without_furniture
+from earmark.formats.tables import further_columns, silent_annotators, with_reviewed_rows
 from earmark.formats.text import (
     Collector,
-    Row,
+    Rows,
     cell_at,
     from_one_line,
     is_number,
     lines,
     number,
     on_one_line,
-    unquoted_rows,
+    repeated,
 )
 from earmark.names import match_recordings
 
@@ -78,10 +71,13 @@ def is_audacity(text: str) -> bool:
 def read_audacity(text: str, into: Collector) -> None:
     """Audacity quotes nothing and has no header, so whatever follows the times is the label."""
     layout = Layout({"onset": 0, "offset": 1, "label": 2})
-    records = to_records(unquoted_rows(text, "\t"), layout, into)
-    for record in records:
-        record.labels = list(map(from_one_line, record.labels))
+    records = to_records(Rows(text, "\t"), layout, into)
+    records.labels = each(_from_one_line, records.labels)
     add_records(records, layout, "\t", into)
+
+
+def _from_one_line(labels: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(from_one_line, labels))
 
 
 def write_audacity(events: Events, file: TextIO) -> None:
@@ -105,31 +101,33 @@ def is_raven(header: list[str]) -> bool:
     )
 
 
-def read_raven(header: list[str], rows: list[Row], separator: str, into: Collector) -> None:
+def read_raven(header: list[str], rows: Rows, into: Collector) -> None:
     layout = _raven_layout(header, rows, into)
     records = _one_a_selection(to_records(without_furniture(rows, layout), layout, into))
-    has_names = named(header, "Begin File") is not None
-    for record in records:
-        if path := record.fields.get("path"):
-            name = record.fields["recording"] if has_names else ""
-            if path != name:
-                record.fields["recording"] = into.named_by_path(path, name)
-                record.carried[_PATH] = path
-        record.labels = list(map(from_one_line, record.labels))
-        # A waveform has no frequencies. Its row gives the whole range, or none.
-        is_waveform = record.fields.get("view", "").lower().startswith("waveform")
-        if is_waveform or number(record.fields.get("high_hz", "")) == 0:
-            record.fields |= {"low_hz": "", "high_hz": ""}
-    _refuse_times_of_a_sequence(records, layout, into)
-    for record in filter(_is_placeholder, records):
-        record.clear()
-    if is_birdnet(header):
-        add_birdnet(records, layout, separator, into)
-    else:
-        add_records(records, layout, separator, into)
+    fields = records.fields
+    if "path" in fields:
+        has_names = named(header, "Begin File") is not None
+        names = fields["recording"] if has_names else repeated("", len(records))
+        tells_more = (fields["path"] != "") & (fields["path"] != names)
+        paths, names = fields["path"][tells_more], names[tells_more]
+        fields["recording"][tells_more] = each(into.named_by_path, paths, names)
+        records.carried[_PATH] = np.where(tells_more, fields["path"], "")
+    records.labels = each(_from_one_line, records.labels)
+    has_no_band = where(_has_no_band, records.field("view"), records.field("high_hz"))
+    for role in fields.keys() & {"low_hz", "high_hz"}:
+        fields[role][has_no_band] = ""
+    _refuse_times_of_a_sequence(records, into)
+    records.clear(_placeholders(records))
+    add = add_birdnet if is_birdnet(header) else add_records
+    add(records, layout, rows.separator, into)
 
 
-def _raven_layout(header: list[str], rows: list[Row], into: Collector) -> Layout:
+def _has_no_band(view: str, high_hz: str) -> bool:
+    """A waveform has no frequencies. Its row gives the whole range, or none."""
+    return view.lower().startswith("waveform") or number(high_hz) == 0
+
+
+def _raven_layout(header: list[str], rows: Rows, into: Collector) -> Layout:
     at = {role: named(header, name, name.split(" (")[0]) for role, name in _RAVEN_COLUMNS.items()}
     at["path"] = named(header, _PATH)
     at["recording"] = named(header, "Begin File", _PATH)
@@ -155,7 +153,7 @@ def _raven_layout(header: list[str], rows: list[Row], into: Collector) -> Layout
     return columns.with_others(header, at)
 
 
-def _is_annotation(name: str, column: int, rows: list[Row]) -> bool:
+def _is_annotation(name: str, column: int, rows: Rows) -> bool:
     """A column in which someone typed. A measurement is never a label."""
     if not name or columns.is_measurement(name) or _PLAIN_MEASUREMENT.fullmatch(name):
         return False
@@ -165,40 +163,38 @@ def _is_annotation(name: str, column: int, rows: list[Row]) -> bool:
     return any(cell.isdigit() or not is_number(cell) for cell in typed)
 
 
-def _one_a_selection(records: list[Record]) -> list[Record]:
+def _one_a_selection(records: Records) -> Records:
     """Raven repeats a selection for each view. The spectrogram's row has the frequencies."""
-    chosen: dict[tuple[str, ...], Record] = {}
-    for record in records:
-        roles = ("selection", "recording", "channel", "onset", "offset", "verdict")
-        key = (*(record.fields.get(role, "") for role in roles), *record.labels)
-        view = record.fields.get("view", "")
-        if key in chosen and view == chosen[key].fields.get("view", ""):
-            key = (*key, record.place)
-        if key not in chosen or view.lower().startswith("spectrogram"):
-            chosen[key] = record
-    return list(chosen.values())
+    views = records.field("view")
+    if len(set(views)) < 2:
+        return records
+    roles = ("selection", "recording", "channel", "onset", "offset", "verdict")
+    chosen: dict[tuple, int] = {}
+    for row, key in enumerate(zip(*map(records.field, roles), records.labels, strict=True)):
+        if key in chosen and views[row] == views[chosen[key]]:
+            key = (*key, row)
+        if key not in chosen or views[row].lower().startswith("spectrogram"):
+            chosen[key] = row
+    return records.take(np.array(list(chosen.values())))
 
 
-def _is_placeholder(record: Record) -> bool:
+def _placeholders(records: Records) -> np.ndarray:
     """A selection without length or label at a file's start says that the file has no events."""
-    fields = record.fields
-    is_point = "file_offset" in fields and fields["onset"] == fields.get("offset")
-    return is_point and not record.labels and number(fields["file_offset"]) == 0
+    found = (records.field("onset") == records.field("offset")) & ~records.labels.astype(bool)
+    found[found] = where(lambda cell: number(cell) == 0, records.field("file_offset")[found])
+    return found
 
 
-def _refuse_times_of_a_sequence(records: list[Record], layout: Layout, into: Collector) -> None:
+def _refuse_times_of_a_sequence(records: Records, into: Collector) -> None:
     """Over several files, Begin Time runs on. Only a file with an offset places a selection."""
-    has_files, has_offsets = "recording" in layout.columns, "file_offset" in layout.columns
-    lacking = None
-    if has_offsets and not has_files:
-        times = (
-            [number(r.fields[role]) or 0 for role in ("onset", "file_offset")] for r in records
-        )
-        if any(abs(onset - offset) > 0.01 for onset, offset in times):
+    fields, lacking = records.fields, None
+    if "file_offset" in fields and "recording" not in fields:
+        times = zip(fields["onset"], fields["file_offset"], strict=True)
+        if any(abs((number(a) or 0) - (number(b) or 0)) > 0.01 for a, b in times):
             lacking = "Begin File"
-    elif has_files and not has_offsets:
+    elif "recording" in fields and "file_offset" not in fields:
         # Raven names a table after the first file, in which both kinds of time are the same.
-        files = {record.fields["recording"] for record in records}
+        files = set(fields["recording"])
         table = into.name.rpartition("/")[2]
         if len(match_recordings(files, [table])) < len(files):
             lacking = "File Offset (s)"
@@ -301,20 +297,18 @@ def usual_column(header: list[str]) -> int | None:
     return named(header, *_BIRDNET_NAMES) if is_birdnet(header) else None
 
 
-def read_birdnet(header: list[str], rows: list[Row], separator: str, into: Collector) -> None:
+def read_birdnet(header: list[str], rows: Rows, into: Collector) -> None:
     """Its `csv` and `r` tables. Its others are Raven's, Kaleidoscope's and Audacity's."""
     layout = columns.from_header(header, into, usual_column(header))
     records = to_records(without_furniture(rows, layout), layout, into)
-    for record in records:
-        if "recording" in record.fields:
-            record.fields["recording"] = into.named_by_path(record.fields["recording"])
-    add_birdnet(records, layout, separator, into)
+    if "recording" in records.fields:
+        records.fields["recording"] = each(into.named_by_path, records.fields["recording"])
+    add_birdnet(records, layout, rows.separator, into)
 
 
-def add_birdnet(records: list[Record], layout: Layout, separator: str, into: Collector) -> None:
-    for record in records:
-        if "nocall" in (*record.labels, record.carried.get("Species Code")):
-            record.clear()
+def add_birdnet(records: Records, layout: Layout, separator: str, into: Collector) -> None:
+    is_empty = where(lambda labels: "nocall" in labels, records.labels)
+    records.clear(is_empty | (records.carried.get("Species Code") == "nocall"))
     add_records(records, layout, separator, into)
     into.mark_thresholded()
 
@@ -323,7 +317,7 @@ def is_kaleidoscope(header: list[str]) -> bool:
     return all(named(header, name) is not None for name in ("IN FILE", "DURATION"))
 
 
-def read_kaleidoscope(header: list[str], rows: list[Row], separator: str, into: Collector) -> None:
+def read_kaleidoscope(header: list[str], rows: Rows, into: Collector) -> None:
     """A person's MANUAL ID goes before the classifier's. A table without OFFSET has weak labels."""
     manual, automatic = named(header, "MANUAL ID"), named(header, *_KALEIDOSCOPE_IDS)
     offered = [column for column in (manual, automatic) if column is not None]
@@ -346,14 +340,20 @@ def read_kaleidoscope(header: list[str], rows: list[Row], separator: str, into: 
         },
     )
     records = to_records(without_furniture(rows, layout), layout, into)
-    for record in records:
-        fields = record.fields
-        folder = fields.get("folder", "").replace("\\", "/").strip("/")
-        if folder not in ("", "."):
-            fields["recording"] = f"{folder}/{fields['recording']}"
-        if fields.get("manual"):
-            record.labels = [label.strip() for label in fields["manual"].split(",")]
-        if fields.get("channel", "").isdecimal():  # It counts from 0, and Earmark from 1.
-            record.carried["channel"] = str(int(fields["channel"]) + 1)
-    add_records(records, layout, separator, into)
+    fields = records.fields
+    fields["recording"] = each(_in_folder, records.field("folder"), fields["recording"])
+    records.labels = each(_manual_labels, records.field("manual"), records.labels)
+    if "channel" in fields:  # It counts from 0, and Earmark from 1.
+        channels = each(lambda c: str(int(c) + 1) if c.isdecimal() else c, fields["channel"])
+        records.carried["channel"] = channels
+    add_records(records, layout, rows.separator, into)
     into.mark_thresholded()
+
+
+def _in_folder(folder: str, name: str) -> str:
+    folder = folder.replace("\\", "/").strip("/")
+    return name if folder in ("", ".") else f"{folder}/{name}"
+
+
+def _manual_labels(typed: str, automatic: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(str.strip, typed.split(","))) if typed else automatic

@@ -14,7 +14,7 @@ from earmark.errors import EarmarkError, some
 from earmark.events import Events
 from earmark.formats import columns
 from earmark.formats.tables import as_mappings, needs_threshold
-from earmark.formats.text import UNNAMED, Collector, Row
+from earmark.formats.text import UNNAMED, Collector, Rows
 from earmark.names import has_audio_suffix
 
 _BOOKKEEPING = frozenset(
@@ -58,7 +58,7 @@ def read(data: Any, into: Collector) -> None:
         _add(list(_from_flat(tasks, _given_with_tasks(tasks), into)), into)
 
 
-def read_table(header: list[str], rows: list[Row], separator: str, into: Collector) -> None:
+def read_table(header: list[str], rows: Rows, into: Collector) -> None:
     """The CSV export is JSON-MIN with its columns sorted, and with JSON in its cells."""
     tasks = [
         {name: _parsed(cell) for name, cell in zip(header, cells, strict=False) if cell}

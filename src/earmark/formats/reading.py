@@ -22,6 +22,7 @@ from earmark.formats.text import (
     SAMPLE_ROWS,
     Collector,
     Row,
+    Rows,
     cell_at,
     read_text,
     split_rows,
@@ -61,7 +62,7 @@ log = logging.getLogger("earmark")
 # Reading one label file. A tool's format is known by its own marks, and the rest are tables.
 
 
-type Reader = Callable[[list[str], list[Row], str, Collector], None]
+type Reader = Callable[[list[str], Rows, Collector], None]
 
 # Tools whose tables have a header: how to know the header, and how to read the rows under it.
 _TABLES: list[tuple[Callable[[list[str]], bool], Reader]] = [
@@ -109,7 +110,7 @@ def _read(text: str, path: Path, into: Collector) -> None:
     elif research_tools.is_rttm(text):
         research_tools.read_rttm(text, into)
     else:
-        _read_table(*split_rows(text, columns.fit), into)
+        _read_table(split_rows(text, columns.fit), into)
     if field_tools.has_birdnet_name(path):
         into.mark_thresholded()
 
@@ -135,20 +136,21 @@ def _read_any_json(data: object, into: Collector) -> None:
         tables.read_json(data if isinstance(data, dict) else {"events": data}, into)
 
 
-def _read_table(rows: list[Row], separator: str, into: Collector) -> None:
-    event = columns.first_event(rows)
+def _read_table(rows: Rows, into: Collector) -> None:
+    first = rows.first(100)
+    event = columns.first_event(first)
     # The first row is looked at in any case, because a tool may name a column with a number.
-    for at, (_, header) in enumerate(rows[: SAMPLE_ROWS if event is None else max(1, event)]):
+    for at, (_, header) in enumerate(first[: SAMPLE_ROWS if event is None else max(1, event)]):
         for recognises, read in _TABLES:
             if recognises(header):
-                read(header, rows[at + 1 :], separator, into)
+                read(header, rows.after(at + 1), into)
                 return
-    if implied := research_tools.sonic_header_of(rows):
-        research_tools.read_sonic(implied, rows, separator, into)
-    elif research_tools.is_elan_export(rows):
+    if implied := research_tools.sonic_header_of(first):
+        research_tools.read_sonic(implied, rows, into)
+    elif research_tools.is_elan_export(first):
         research_tools.read_elan_export(rows, into)
     else:
-        tables.read(rows, separator, into)
+        tables.read(rows, into)
 
 
 # Labels in a folder: which files are labels, one table from them, and their recordings.
@@ -494,7 +496,7 @@ def renamed(events: Events, names: PathLike | Mapping[str, str]) -> Events:
 
 def _read_label_names(path: Path) -> dict[str, str]:
     """Ids and their names, as in AudioSet's `mid_to_display_name.tsv`: the last column names."""
-    rows, _ = split_rows(read_text(path), lambda rows: (any(len(c) > 1 for _, c in rows),))
+    rows = split_rows(read_text(path), lambda rows: (any(len(c) > 1 for _, c in rows),))
     names = {key: cells[-1] for _, cells in rows if cells[-1] for key in cells[:-1]}
     if not names:
         raise EarmarkError(f"{path} needs a label's id and its name on each line.")
@@ -578,6 +580,6 @@ def _with_header(path: Path) -> tuple[list[Row], int | None]:
         _, cells = row
         return 0 if columns.recording_column(cells) is None else sum(map(bool, cells))
 
-    rows, _ = split_rows(read_text(path), lambda rows: (max(map(width, rows), default=0),))
+    rows = list(split_rows(read_text(path), lambda rows: (max(map(width, rows), default=0),)))
     at = max(range(len(rows[:SAMPLE_ROWS])), key=lambda i: width(rows[i]), default=None)
     return rows, at

@@ -1,6 +1,7 @@
 """The tools of speech and music research: Praat, ELAN, RTTM, JAMS and Sonic Visualiser."""
 
 import re
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
@@ -9,8 +10,8 @@ from xml.etree.ElementTree import Element
 from earmark.errors import EarmarkError, some
 from earmark.formats import columns
 from earmark.formats.columns import Layout, named
-from earmark.formats.tables import add_records, to_records, without_furniture
-from earmark.formats.text import UNNAMED, Collector, Row, cell_at, is_number, lines, number
+from earmark.formats.records import add_records, to_records, without_furniture
+from earmark.formats.text import UNNAMED, Collector, Row, Rows, cell_at, is_number, lines, number
 from earmark.names import folded, has_audio_suffix, without_audio_suffix
 
 _PRAAT_TOKEN = re.compile(r'"((?:[^"]|"")*+)"|![^\n]*|(?<![^\s=])(-?[\d.][\d.eE+-]*+)(?!\S)')
@@ -110,7 +111,7 @@ def is_elan_header(header: list[str]) -> bool:
     return bool(_ELAN_TIME_HEADER.fullmatch(header[0]))
 
 
-def read_elan_columns(header: list[str], rows: list[Row], separator: str, into: Collector) -> None:
+def read_elan_columns(header: list[str], rows: Rows, into: Collector) -> None:
     """ELAN's export with a column for each tier."""
     formats = [match[1] for name in header if (match := _ELAN_TIME_HEADER.fullmatch(name))]
     each = len(set(formats))  # Begin, end and duration each come in every format that was ticked.
@@ -135,7 +136,7 @@ def read_elan_columns(header: list[str], rows: list[Row], separator: str, into: 
 
 def is_elan_export(rows: list[Row]) -> bool:
     """Its usual export has no header: a tier, a participant, times, and the annotation."""
-    sample = [cells for _, cells in _elan_rows(rows[:100])]
+    sample = [cells for _, cells in _elan_rows(rows)]
     if not sample or any(has_audio_suffix(cell) for cells in sample for cell in cells[:2]):
         return False
     layouts = [_elan_layout(cells) for cells in sample]
@@ -147,7 +148,7 @@ def is_elan_export(rows: list[Row]) -> bool:
     ) and any(first == 2 or count > 2 for first, count, _ in filter(None, layouts))
 
 
-def _elan_rows(rows: list[Row]) -> list[Row]:
+def _elan_rows(rows: Iterable[Row]) -> list[Row]:
     """Without the lines that name the media."""
     return [row for row in rows if any(row[1][1:]) or not row[1][0].startswith("#")]
 
@@ -173,7 +174,7 @@ def _is_another_format(times: list[str], seconds: list[float], column: int) -> b
     return len(ways) == column + 1 and abs(seconds[column] - seconds[0]) < 0.0005
 
 
-def read_elan_export(rows: list[Row], into: Collector) -> None:
+def read_elan_export(rows: Iterable[Row], into: Collector) -> None:
     rows = _elan_rows(rows)
     chosen = into.choose(cells[0] for _, cells in rows)
     for line, cells in rows:
@@ -294,7 +295,7 @@ def is_sonic_header(header: list[str]) -> bool:
 
 def sonic_header_of(rows: list[Row]) -> list[str] | None:
     """The header that an export of Sonic Visualiser would have. Its times have nine decimals."""
-    sample = [cells for _, cells in rows[:100]]
+    sample = [cells for _, cells in rows]
 
     def are_times(*indices: int) -> bool:
         return all(_SONIC_TIME.fullmatch(cell_at(cells, i)) for cells in sample for i in indices)
@@ -314,7 +315,7 @@ def sonic_header_of(rows: list[Row]) -> list[str] | None:
     return ["TIME", "VALUE", "LABEL"] if has_value else ["TIME", "LABEL"]
 
 
-def read_sonic(header: list[str], rows: list[Row], separator: str, into: Collector) -> None:
+def read_sonic(header: list[str], rows: Rows, into: Collector) -> None:
     """Regions, notes and boxes are events. Instants are events without length."""
     if "FRAME" in header[0]:
         raise EarmarkError(
@@ -333,7 +334,8 @@ def read_sonic(header: list[str], rows: list[Row], separator: str, into: Collect
             "label": named(header, "LABEL"),
         },
     )
-    add_records(to_records(without_furniture(rows, layout), layout, into), layout, separator, into)
+    records = to_records(without_furniture(rows, layout), layout, into)
+    add_records(records, layout, rows.separator, into)
 
 
 def read_svl(document: Element, into: Collector) -> None:

@@ -18,7 +18,7 @@ from earmark.errors import EarmarkError
 from earmark.events import format_seconds
 from earmark.files import Journal, Journals, open_text, refuse_to_replace, replacing
 from earmark.formats import columns
-from earmark.formats.text import SAMPLE_ROWS, cell_at, number, read_text, split_rows
+from earmark.formats.text import cell_at, number, read_text, split_rows
 from earmark.names import files_under, folded, output_stems
 from earmark.scores import LazyScores, Scores
 
@@ -83,7 +83,7 @@ def is_score_file(path: Path) -> bool:
         text = head.decode(errors="replace") if is_plain else read_text(path)[: 1 << 16]
     except EarmarkError:  # Whoever reads it as labels will say why it is not text.
         return False
-    rows, _ = split_rows(text[: text.rfind("\n") + 1] or text, columns.fit, most=SAMPLE_ROWS)
+    rows = split_rows(text[: text.rfind("\n") + 1] or text, columns.fit).first()
     at = columns.header_row(rows)
     if at is None or (first := _first_score_column(rows[at][1])) is None:
         return False
@@ -148,7 +148,7 @@ def _labels(line: bytes) -> tuple[str, ...]:
 
 
 def _read_any(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
-    rows, _ = split_rows(read_text(path), columns.fit)
+    rows = list(split_rows(read_text(path), columns.fit))
     at = columns.header_row(rows)
     if at is None or (first := _first_score_column(rows[at][1])) is None:
         raise EarmarkError(f"{path} needs the header onset, offset, and then each label.")

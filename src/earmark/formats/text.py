@@ -4,10 +4,11 @@ import csv
 import math
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -75,47 +76,64 @@ def _not_text(path: Path) -> EarmarkError:
 
 def lines(text: str) -> Iterator[str]:
     """With their ends. Unlike `str.splitlines`, it leaves a label with a form feed in one piece."""
-    return (line[0] for line in _LINE.finditer(text))
+    return map(re.Match.group, _LINE.finditer(text))
 
 
-def split_rows(
-    text: str, fit: Callable[[list[Row]], tuple[int, ...]], most: int | None = None
-) -> tuple[list[Row], str]:
-    """The rows that are not blank, and the separator, chosen by how well the first rows `fit`."""
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a table that are not blank. Each pass splits them again, so that none is kept."""
+
+    text: str
+    separator: str
+    has_quoting: bool = False  # Otherwise a quotation mark is read as any other character.
+    skipped: int = 0
+
+    def first(self, count: int = SAMPLE_ROWS) -> list[Row]:
+        return list(islice(self, count))
+
+    def after(self, count: int) -> Rows:
+        return replace(self, skipped=self.skipped + count)
+
+    def __iter__(self) -> Iterator[Row]:
+        rows = self._quoted() if self.has_quoting else self._plain()
+        return islice(rows, self.skipped, None)
+
+    def _plain(self) -> Iterator[Row]:
+        separator = self.separator
+        for count, line in enumerate(lines(self.text), 1):
+            raw = line.split(separator)
+            if separator == " ":  # Several spaces are one separator.
+                raw = list(filter(None, raw))
+            if any(cells := list(map(str.strip, raw))):
+                yield count, cells
+
+    def _quoted(self) -> Iterator[Row]:
+        text, separator = self.text, self.separator
+        reader = csv.reader(lines(text), delimiter=separator, skipinitialspace=True, strict=True)
+        for raw in reader:
+            if any(cells := list(map(str.strip, raw))):
+                yield reader.line_num, cells
+
+
+def split_rows(text: str, fit: Callable[[list[Row]], tuple[int, ...]]) -> Rows:
+    """Split a table by the separator with which its first rows `fit` best."""
     head = text[: 1 << 20].rstrip()
-    samples = {s: _rows(head, s, SAMPLE_ROWS) for s in SEPARATORS if s in head}
-    fits = {separator: fit(rows) for separator, rows in samples.items()}
+    fits = {s: fit(_rows(head, s, SAMPLE_ROWS).first()) for s in SEPARATORS if s in head}
     separator = max(fits, key=fits.__getitem__, default="\t")
     if separator == " " and not any(fits[separator]):
         separator = "\t"
-    return _rows(text, separator, most), separator
+    return _rows(text, separator)
 
 
-def _rows(text: str, separator: str, most: int | None) -> list[Row]:
-    try:
-        rows = list(islice(_parsed(text, separator, strict=True), most))
+def _rows(text: str, separator: str, most: int | None = None) -> Rows:
+    """Quotation marks are taken to quote if that makes sense of the first `most` rows."""
+    quoted = Rows(text, separator, has_quoting=True)
+    with suppress(csv.Error):
         # Between tabs, a lone quote is a character in a name. It must not swallow rows.
-        cells = (cell for _, cells in rows for cell in cells) if '"' in text else ()
-        if not any("\t" in cell and _SWALLOWED_ROW.search(cell) for cell in cells):
-            return rows
-    except csv.Error:
-        pass
-    return unquoted_rows(text, separator, most)
-
-
-def unquoted_rows(text: str, separator: str, most: int | None = None) -> list[Row]:
-    """The rows that are not blank, with a quotation mark read as any other character."""
-    try:
-        return list(islice(_parsed(text, separator, quoting=csv.QUOTE_NONE), most))
-    except csv.Error:  # A cell of over 128 KiB: this is not the separator, or not a table.
-        return [(1, [text[:80]])]
-
-
-def _parsed(text: str, separator: str, **options: int) -> Iterator[Row]:
-    reader = csv.reader(lines(text), delimiter=separator, skipinitialspace=True, **options)  # type: ignore[arg-type]
-    for raw in reader:
-        if any(cells := [cell.strip() for cell in raw]):
-            yield reader.line_num, cells
+        rows = (cells for _, cells in islice(quoted, most) if "\t" in "".join(cells))
+        if '"' in text and not any(map(_SWALLOWED_ROW.search, chain.from_iterable(rows))):
+            return quoted
+    return Rows(text, separator)
 
 
 def on_one_line(text: str) -> str:
@@ -164,8 +182,10 @@ def is_number(cell: str) -> bool:
     return value is not None and not math.isnan(value)
 
 
-def ambiguous_number(cells: Iterable[str], separator: str) -> str | None:
+def ambiguous_number(cells: list[str], separator: str) -> str | None:
     """A cell such as 1,234 whose mark could group thousands, going by the other cells."""
+    if "," not in "".join(cells):
+        return None
     cells = [cell for cell in cells if cell[:1].isdigit()]
     if not any("," in cell for cell in cells):
         return None
@@ -189,6 +209,11 @@ def cell_at(cells: Sequence[str], column: int | None) -> str:
 # Gathers the rows that a reader finds into Events, and its problems by file and row.
 
 
+type Columns = dict[str, np.ndarray]
+
+EVENT_COLUMNS = ("_place", "_recording", "_onset", "_offset", "_label")  # No carried one begins so.
+
+
 @dataclass
 class Collector:
     source: str  # The file, for messages.
@@ -204,8 +229,9 @@ class Collector:
     whole: set[str] = field(default_factory=set)  # As in `Events`.
     choices: list[str] = field(default_factory=list)  # What `label_column` could have named here.
     paths: dict[str, int] = field(default_factory=dict)  # See `named_by_path`.
-    _rows: list[tuple[str, float, float, str, str]] = field(default_factory=list)
-    _extra: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    # A reader adds its events one by one, or else a whole table of them.
+    _rows: list[dict[str, Any]] = field(default_factory=list)
+    _table: Columns | None = None
 
     def complain(self, place: str, message: str) -> None:
         message = f"{self.source}, {place}: {message}"
@@ -255,7 +281,8 @@ class Collector:
 
     def mark_thresholded(self) -> None:
         """For a detector that lists only what passed its threshold, and does not give that."""
-        self.threshold = min(self._extra.get("confidence", {}).values(), default=0.0)
+        confidence = self._columns().get("confidence")
+        self.threshold = 0.0 if confidence is None else float(np.nanmin(confidence))
 
     def cover(self, place: str, recording: str, seconds: float | None = None) -> None:
         known = self.durations.setdefault(recording, None)
@@ -278,24 +305,33 @@ class Collector:
         extra: dict[str, Any] | None = None,
     ) -> None:
         """One event, or with NaN for both times, a weak label."""
-        if self._has_good_times(place, recording, onset, offset):
-            for column, value in (extra or {}).items():
-                if not _is_blank(value):
-                    self._extra[column][len(self._rows)] = value
-            self._rows.append((recording, onset, offset, label, f"{self.source}, {place}"))
+        if self.has_good_times(place, recording, onset, offset):
+            given = {name: value for name, value in (extra or {}).items() if not _is_blank(value)}
+            event = (place, recording, onset, offset, label)
+            self._rows.append(dict(zip(EVENT_COLUMNS, event, strict=True)) | given)
+
+    def add_table(self, table: Columns) -> None:
+        """All of a file's events, whose times were checked. Blank further columns are dropped."""
+        self._table = {
+            name: column
+            for name, column in table.items()
+            if name in EVENT_COLUMNS or not all(map(_is_blank, column))
+        }
 
     def add_reviewed(self, place: str, recording: str, onset: float, offset: float) -> None:
         """A stretch in which every event was marked, or with NaN for both times, the recording."""
-        if not self._has_good_times(place, recording, onset, offset):
+        if not self.has_good_times(place, recording, onset, offset):
             return
         if math.isnan(onset):
             self.whole.add(recording)
         else:
             self.reviewed.setdefault(recording, []).append((onset, offset))
 
-    def _has_good_times(self, place: str, recording: str, onset: float, offset: float) -> bool:
+    def has_good_times(self, place: str, recording: str, onset: float, offset: float) -> bool:
         self.durations.setdefault(recording, None)
-        if math.isnan(onset) != math.isnan(offset):
+        if 0 <= onset <= offset <= LONGEST_SECONDS or (math.isnan(onset) and math.isnan(offset)):
+            return True
+        if math.isnan(onset) or math.isnan(offset):
             self.complain(place, "only one of onset and offset is given. Give both, or neither.")
         elif onset < 0 or offset > LONGEST_SECONDS:
             self.complain(
@@ -303,24 +339,27 @@ class Collector:
                 f"the event runs from {onset:g} to {offset:g}. Times are seconds from the "
                 f"recording's start, from 0 to {LONGEST_SECONDS:.0f}.",
             )
-        elif offset < onset:
-            self.complain(place, f"the offset {offset:g} is before the onset {onset:g}. Mend one.")
         else:
-            return True
+            self.complain(place, f"the offset {offset:g} is before the onset {onset:g}. Mend one.")
         return False
 
+    def _columns(self) -> Columns:
+        if self._table is not None:
+            return self._table
+        table = {}
+        for name in dict.fromkeys(chain(EVENT_COLUMNS, *self._rows)):
+            if name in ("_onset", "_offset", *NUMERIC_COLUMNS):
+                table[name] = np.array([row.get(name, np.nan) for row in self._rows], float)
+            else:
+                table[name] = np.array([str(row.get(name, "")) for row in self._rows], object)
+        return table
+
     def events(self) -> Events:
-        table = np.array(self._rows, object).reshape(-1, 5)
-        extra = {"_origin": table[:, 4]}
-        for column, given in self._extra.items():
-            numeric = column in NUMERIC_COLUMNS
-            values = [given.get(row, np.nan if numeric else "") for row in range(len(table))]
-            extra[column] = (
-                np.array(values, float) if numeric else np.array(list(map(str, values)), object)
-            )
+        extra = dict(self._columns())
+        recording, onset, offset, label = map(extra.pop, EVENT_COLUMNS[1:])
+        extra["_file"] = repeated(self.source, len(onset))
         if self.has_verdicts:
             extra.setdefault("verdict", np.zeros(0, object))  # A table without rows.
-        recording, onset, offset, label = table.T[:4]
         annotators = {name: tuple(people) for name, people in self.annotators.items()}
         events = Events(
             recording,
@@ -336,6 +375,11 @@ class Collector:
             threshold=self.threshold,
         )
         return _composed_alike(events)
+
+
+def repeated(text: str, count: int) -> np.ndarray:
+    """A column whose cells are all one string. `np.full` would make a copy for each."""
+    return np.array([text], object).repeat(count)
 
 
 def _is_blank(value: Any) -> bool:

@@ -34,7 +34,7 @@ from earmark.events import (
 )
 from earmark.files import PathLike, remove_drafts, writing
 from earmark.formats.reading import combine, counted, read_events, read_label_files
-from earmark.formats.tables import VERDICTS
+from earmark.formats.records import VERDICTS
 from earmark.formats.text import read_text
 from earmark.metrics.inputs import as_events
 from earmark.names import match_labels, match_recordings
