@@ -30,6 +30,12 @@ EVENT = st.builds(
 DURATIONS = dict.fromkeys(NAMES, FRAMES)
 
 
+@pytest.fixture(autouse=True)
+def compiled(monkeypatch):
+    """Small as these jobs are, Numba runs their loops, except where a test says otherwise."""
+    monkeypatch.setattr("earmark.metrics._python_steps_left", 0)
+
+
 @st.composite
 def systems(draw):
     """A reference, an estimate in one of its forms, and the detections at each threshold."""
@@ -187,6 +193,20 @@ def test_mpauc(system, length, most):
         slow.partial_auc(truth, points, label, length, total, most) for label in labels_of(truth)
     ]
     assert per_label(result["mpauc"]) == pytest.approx(expected, nan_ok=True)
+
+
+@settings(max_examples=25)
+@given(systems())
+def test_python_runs_the_loops_as_numba_does(system):
+    truth, estimate, _ = system
+    metrics = "psds1,psds2,event_f1_optimal"
+    if not isinstance(estimate, OperatingPoints):
+        metrics += ",mpauc,event_er"
+    results = []
+    for steps in (0, np.inf):
+        earmark.metrics._python_steps_left = steps
+        results.append(evaluate(truth, estimate, metrics=metrics, resamples=5, max_rate=900))
+    assert results[0].to_dict() == results[1].to_dict()
 
 
 def test_matching_is_optimal_unless_greedy_is_asked_for():

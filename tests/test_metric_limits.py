@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import earmark
 from earmark import EarmarkError, Events, Scores
+from earmark.metrics import quickest
 from earmark.metrics.criteria import NEVER, judge
 from earmark.metrics.protocols import NAMES
 
@@ -108,8 +109,9 @@ def test_evaluate_where_nothing_can_be_written(tmp_path):
     (tmp_path / "earmark/metrics/__pycache__").touch()
     (tmp_path / "home").touch()
     folders = ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "EARMARK_CACHE")
-    (tmp_path / "truth.txt").write_text("0\t3\tdog\n")
-    (tmp_path / "found.txt").write_text("0\t1\tdog\n")
+    starts = range(0, 200_000, 4)  # So many events that the loops are compiled.
+    (tmp_path / "truth.txt").write_text("".join(f"{s}\t{s + 3}\tdog\n" for s in starts))
+    (tmp_path / "found.txt").write_text("".join(f"{s}\t{s + 1}\tdog\n" for s in starts))
     command = "-m earmark evaluate truth.txt found.txt --metrics segment_f1 --json"
     done = subprocess.run(
         [sys.executable, *command.split()],
@@ -118,7 +120,7 @@ def test_evaluate_where_nothing_can_be_written(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "Compiling" in done.stderr, done.stderr
     assert json.loads(done.stdout)["metrics"]["segment_f1"]["value"] == 0.5
 
 
@@ -126,12 +128,11 @@ def test_evaluate_where_nothing_can_be_written(tmp_path):
 def load_loop(tmp_path, monkeypatch):
     """Defines a compiled function afresh, as a new process would."""
     monkeypatch.setattr("numba.config.CACHE_DIR", "")
-    (tmp_path / "loops.py").write_text(
-        "from earmark.metrics import compiled\n@compiled\ndef twice(x):\n return 2 * x\n"
-    )
+    (tmp_path / "loops.py").write_text("def twice(x):\n return 2 * x\n")
+    monkeypatch.setattr("earmark.metrics._python_steps_left", 0)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "loops", sys)  # Numba looks the module up by its name.
-    return lambda: runpy.run_path(tmp_path / "loops.py", run_name="loops")["twice"]
+    return lambda: quickest(runpy.run_path(tmp_path / "loops.py", run_name="loops")["twice"], 1)
 
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc", "crc"])

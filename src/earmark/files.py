@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import os
-import secrets
 import shutil
 import time
 import zlib
@@ -32,7 +31,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield path
         return
     real = path.resolve()
-    draft = real.with_name(f"{_mark(real)}{secrets.token_hex(6)}.part")
+    draft = real.with_name(f"{_mark(real)}{os.urandom(6).hex()}.part")
     try:
         real.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

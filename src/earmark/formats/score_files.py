@@ -124,19 +124,22 @@ def _read(path: Path) -> Scores:
 def _read_plain(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
     """The exact layout that programs write. Anything else is a ValueError.
 
-    Its rows are parsed as JSON arrays, which is three times as fast as NumPy's text reader, and
-    as fast as pandas without the time to import it.
+    Its rows are parsed as a JSON array, which is quicker than NumPy's text reader, and as
+    quick as pandas without the time to import it.
     """
     with path.open("rb") as file:
         labels = _labels(file.readline())
         parts = []
         while text := (file.read(_BYTES_AT_A_TIME) + file.readline()).rstrip():
-            arrays = text.translate(_AS_JSON).replace(b"\n", b"],[").replace(b"inf", b"Infinity")
-            parts.append(np.array(from_json(b"[[" + arrays + b"]]"), np.float64))
+            if b"i" in text:
+                text = text.replace(b"inf", b"Infinity")
+            # Each line ends with a null, which shows whether it has the right number of cells.
+            cells = from_json(b"[%b,null]" % text.translate(_AS_JSON).replace(b"\n", b",null,"))
+            parts.append(np.fromiter(cells, np.float64).reshape(-1, 3 + len(labels)))
         table = np.concatenate(parts)
-        if table.shape[1] != 2 + len(labels) or file.read(1):
+        if file.read(1) or not np.isnan(table[:, -1]).all() or np.isnan(table[:, :-1]).any():
             raise ValueError
-    return labels, table
+    return labels, table[:, :-1]
 
 
 @lru_cache(maxsize=1)

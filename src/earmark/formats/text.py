@@ -1,6 +1,7 @@
 """What every reader needs: users' files as rows of cells, and a collector for their events."""
 
 import csv
+import io
 import math
 import re
 import unicodedata
@@ -23,7 +24,6 @@ SAMPLE_ROWS = 60  # A header, or the first event, is looked for this far down.
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 SEPARATORS = ("\t", ";", ",", "|", " ")
 BLANKS = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "\\n"])
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _SWALLOWED_ROW = re.compile(r"[\r\n](?:[^\t\r\n]*\t)*?\d[\d.,:]*\t\d[\d.,:]*\t")
 _AS_PICTURES = str.maketrans("\t\n\r", "␉␊␍")
 _FROM_PICTURES = str.maketrans("␉␊␍", "\t\n\r")
@@ -76,7 +76,7 @@ def _not_text(path: Path) -> EarmarkError:
 
 def lines(text: str) -> Iterator[str]:
     """With their ends. Unlike `str.splitlines`, it leaves a label with a form feed in one piece."""
-    return map(re.Match.group, _LINE.finditer(text))
+    return io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
 
 
 @dataclass(frozen=True)

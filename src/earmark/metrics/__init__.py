@@ -6,40 +6,45 @@ and false alarms. Every figure (`curves`) is a weighted sum of those changes, so
 `resampling` need no second pass over the scores. `protocols` names the metrics, `evaluation` runs
 the whole job, and `plots` draws the results.
 
-This file has what they all share: the decorators with which Numba compiles their inner loops.
-Numba is imported only when the first loop runs, because importing it takes most of a second.
+This file has what they all share: the way in which their inner loops are run. Loading Numba takes
+half a second, so Python itself runs the loops until they have taken about as long as that.
 """
 
 import inspect
 import logging
+import threading
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial, wraps
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
-_HELPERS: list[Callable[..., Any]] = []
+_LOOPS: list[Callable[..., Any]] = []
+_compiled: dict[Callable[..., Any], _Compiled] = {}
+_loading = threading.Lock()
+_python_steps_left: float = 300_000  # A step is about a microsecond of Python.
 
 
-def compiled[F: Callable[..., Any]](function: F) -> F:
-    """Mark a loop that Python calls. It is compiled on first use, and cached on disk."""
-    load = cache(lambda: _Loop(function))
-
-    @wraps(function)
-    def call(*arguments: Any) -> Any:
-        return load()(*arguments)
-
-    return cast(F, call)
-
-
-def compiled_inside[F: Callable[..., Any]](function: F) -> F:
-    """Mark a function that such a loop calls. It is compiled and cached as part of the loop."""
-    _HELPERS.append(function)
+def loop[F: Callable[..., Any]](function: F) -> F:
+    """Mark a function that Numba may compile, either by itself or as part of another."""
+    _LOOPS.append(function)
     return function
 
 
-class _Loop:
+def quickest[F: Callable[..., Any]](function: F, steps: float) -> F:
+    """A `loop` that will take at most so many steps, either as it is or compiled."""
+    global _python_steps_left
+    _python_steps_left -= steps
+    if _python_steps_left > 0:
+        return function
+    with _loading:
+        if function not in _compiled:
+            _compiled[function] = _Compiled(function)
+    return cast(F, _compiled[function])
+
+
+class _Compiled:
     """A compiled function that does without its cache if that is damaged or cannot be written.
 
     Numba runs whatever its cache holds, and a damaged file can crash the process. So a checksum is
@@ -49,7 +54,7 @@ class _Loop:
     def __init__(self, function: Callable[..., Any]) -> None:
         import numba
 
-        for helper in _HELPERS:
+        for helper in _LOOPS:
             _register(helper)
         self._name = function.__name__
         # Without a check for division by zero, loops that divide become vector operations.

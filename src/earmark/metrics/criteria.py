@@ -11,7 +11,7 @@ import numpy as np
 
 from earmark.errors import EarmarkError
 from earmark.events import covered
-from earmark.metrics import compiled, compiled_inside
+from earmark.metrics import loop, quickest
 from earmark.metrics.trees import (
     Batch,
     EventBatch,
@@ -106,7 +106,9 @@ def _classified(
     known = np.ones(len(forest.clip_class), bool) if known is None else known
     nodes = forest.clip_class, forest.start, forest.stop, forest.parent, known, forest.times
     truth = events.clip_class, events.onset, events.offset, starts
-    return _classify(*nodes, *truth, classes, dtc, cttc)
+    each = classes if cttc else 1  # The classes that a node is compared with.
+    steps = (4 + each) * len(known) + each * len(forest.times) + 10 * len(events.onset)
+    return quickest(_classify, steps)(*nodes, *truth, classes, dtc, cttc)
 
 
 def _hits(
@@ -122,13 +124,13 @@ def _hits(
     return node, event, (coverage >= needed).astype(np.int64) - (coverage - amount >= needed)
 
 
-@compiled_inside
+@loop
 def _needed(length: np.ndarray, share: float) -> np.ndarray:
     """How many microseconds make the share of a length."""
     return np.maximum(1.0, np.rint(share * length))
 
 
-@compiled_inside
+@loop
 def _coverage(times: np.ndarray, onset: np.ndarray, offset: np.ndarray, out: np.ndarray) -> None:
     """How much the references cover up to each of `times`."""
     event, total = 0, 0
@@ -139,7 +141,7 @@ def _coverage(times: np.ndarray, onset: np.ndarray, offset: np.ndarray, out: np.
         out[i] = total + (max(0, times[i] - onset[event]) if event < len(onset) else 0)
 
 
-@compiled_inside
+@loop
 def _add_overlaps(
     rows: list,
     node: int,
@@ -161,7 +163,7 @@ def _add_overlaps(
         event += 1
 
 
-@compiled_inside
+@loop
 def _table(rows: list) -> np.ndarray:
     table = np.empty((len(rows), 3), np.int64)
     for i in range(len(rows)):
@@ -169,7 +171,7 @@ def _table(rows: list) -> np.ndarray:
     return table
 
 
-@compiled
+@loop
 def _classify(
     clip_class: np.ndarray,
     start: np.ndarray,
@@ -342,13 +344,14 @@ def match(found: Spans, truth: Spans, fit: Fit, greedy: bool) -> tuple[np.ndarra
     count = len(found.clip_class)
     if greedy:
         order = np.lexsort((row, event))
-        mate = _first_come(row[order], event[order] + count, count + len(truth.clip_class))
+        size = count + len(truth.clip_class)
+        mate = quickest(_first_come, len(row))(row[order], event[order] + count, size)
     else:
         _, mate = _follow(row, event, count, len(truth.clip_class), np.arange(count))
     return mate[:count] >= 0, mate[count:] >= 0
 
 
-@compiled
+@loop
 def _first_come(left: np.ndarray, right: np.ndarray, size: int) -> np.ndarray:
     mate = np.full(size, -1)
     for i in range(len(left)):
@@ -366,10 +369,13 @@ def _follow(
     order = np.argsort(ends, kind="stable")
     neighbours = np.concatenate([event + rows, row])[order]
     first = np.searchsorted(ends[order], np.arange(rows + events + 1))
-    return _augment(first, neighbours, np.arange(rows + events) >= rows, steps)
+    # A search stays among events that are linked, which are few unless some have many links.
+    most_links = np.diff(first).max(initial=0)
+    run = quickest(_augment, len(steps) * min(len(neighbours), 5 + most_links**2))
+    return run(first, neighbours, np.arange(rows + events) >= rows, steps)
 
 
-@compiled
+@loop
 def _augment(
     first: np.ndarray, neighbours: np.ndarray, present: np.ndarray, steps: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from earmark.events import HOUR
 from earmark.jobs import in_threads
-from earmark.metrics import compiled
+from earmark.metrics import loop, quickest
 from earmark.metrics.criteria import (
     FALSE_ALARM,
     HIT,
@@ -110,22 +110,25 @@ class Curve(NamedTuple):
         A row of `costs` prices a false alarm, and then a cross-trigger on each class.
         """
         least = np.full((len(weights), most_hits + 1), np.inf)
-        _least_cost(*self, np.ascontiguousarray(weights.T), np.ascontiguousarray(costs.T), least)
+        run = quickest(_least_cost, steps=len(weights) * (2 * len(self.score) + most_hits))
+        run(*self, np.ascontiguousarray(weights.T), np.ascontiguousarray(costs.T), least)
         return least
 
     def best_f1(self, weights: np.ndarray, present: np.ndarray) -> np.ndarray:
         """For each row of weights, the F1 at its best threshold. NaN without references."""
-        best = _best_f1(*self, np.ascontiguousarray(weights.T), np.maximum(present, 1))
+        run = quickest(_best_f1, steps=2 * len(weights) * len(self.score))
+        best = run(*self, np.ascontiguousarray(weights.T), np.maximum(present, 1))
         return np.where(present > 0, best, np.nan)
 
     def roc_area(
         self, weights: np.ndarray, present: np.ndarray, absent: np.ndarray, most: float
     ) -> np.ndarray:
         """For each row of weights, hits summed over the first share `most` of the false alarms."""
-        return _roc_area(*self, weights, present, absent, most)
+        run = quickest(_roc_area, steps=len(weights) * len(self.score))
+        return run(*self, weights, present, absent, most)
 
 
-@compiled
+@loop
 def _best_f1(
     score: np.ndarray,
     clip: np.ndarray,
@@ -152,7 +155,7 @@ def _best_f1(
     return best
 
 
-@compiled
+@loop
 def _roc_area(
     score: np.ndarray,
     clip: np.ndarray,
@@ -171,9 +174,9 @@ def _roc_area(
             if i == len(score):  # Whatever never scored is tied for last.
                 x, y = absent[row], present[row]
             elif kind[i] == HIT:
-                y += amount[i] * weights[row, clip[i]]
+                y += float(amount[i]) * weights[row, clip[i]]
             else:
-                x += amount[i] * weights[row, clip[i]]
+                x += float(amount[i]) * weights[row, clip[i]]
             if i + 1 >= len(score) or score[i + 1] != score[i]:
                 if x > last_x:
                     width = min(x, limit) - last_x
@@ -184,7 +187,7 @@ def _roc_area(
     return areas
 
 
-@compiled
+@loop
 def _least_cost(
     score: np.ndarray,
     clip: np.ndarray,
@@ -205,7 +208,7 @@ def _least_cost(
                     least[row, hits[row]] = min(least[row, hits[row]], lowest[row])
                 lowest[row] = np.inf
                 if i < len(score):
-                    hits[row] += amount[i] * weights[clip[i], row]
+                    hits[row] += np.int64(amount[i]) * weights[clip[i], row]
         else:
             change, recording, price = float(amount[i]), clip[i], kind[i] + 1
             for row in range(rows):
@@ -331,10 +334,14 @@ def best_f1(store: CountStore, positives: np.ndarray, weights: Weights) -> Figur
     totals = weights.sums(positives)
     figures = Figures(np.empty(0), np.empty(totals.shape))
     best = np.empty((3, totals.shape[1]))
-    for column, total in enumerate(totals.T):
-        curve = store.curve(column)
+
+    def of_class(column: int) -> Points:
+        curve, total = store.curve(column), totals[:, column]
         figures.per_label[:, column] = curve.best_f1(weights.matrix, total)
         thresholds, hits, false_alarms = curve.points(weights.matrix[0])
+        # A point with no more hits than the one before, and no fewer false alarms, is no better.
+        gains = np.append(True, (np.diff(hits) != 0) | (np.diff(false_alarms) < 0))
+        thresholds, hits, false_alarms = thresholds[gains], hits[gains], false_alarms[gains]
         rates = _rates(hits, false_alarms, total[0] - hits)
         at = np.nan_to_num(rates["f1"]).argmax()
         best[:, column] = thresholds[at], rates["precision"][at], rates["recall"][at]
@@ -342,8 +349,9 @@ def best_f1(store: CountStore, positives: np.ndarray, weights: Weights) -> Figur
         reached, point = np.unique(hits, return_inverse=True)
         precision = np.zeros(len(reached))
         np.maximum.at(precision, point, rates["precision"])
-        envelope = np.maximum.accumulate(precision[::-1])[::-1]
-        figures.curves[column] = reached / max(total[0], 1), envelope
+        return reached / max(total[0], 1), np.maximum.accumulate(precision[::-1])[::-1]
+
+    figures.curves = dict(enumerate(in_threads(of_class, range(totals.shape[1]))))
     figures.overall = class_mean(figures.per_label)
     figures.label_details = dict(zip(("threshold", "precision", "recall"), best, strict=True))
     return figures
@@ -600,15 +608,9 @@ class Evaluator:
         whole = {d.criterion for d in definitions if not (d.psds or d.at_one_threshold)}
         for batch in batches:
             pruned = pruning.apply(batch) if pruning else batch
-            for criterion, store in self.stores.items():
-                for changes in criterion.changes(
-                    batch if criterion in whole else pruned, reference
-                ):
-                    store.add(changes)
-                    if batch.until > -np.inf:
-                        score = np.full(len(changes.clip_class), batch.until)
-                        store.add(changes._replace(score=score, amount=-changes.amount))
-            del pruned
+            work = [(c, batch if c in whole else pruned) for c in self.stores]
+            list(in_threads(lambda pair: self._add(*pair), work))
+            del pruned, work
             if counted:
                 found = batch.detections(threshold)
                 for criterion, parts in counted.items():
@@ -617,6 +619,14 @@ class Evaluator:
             criterion: Counts(*map(np.concatenate, zip(*parts, strict=True)))
             for criterion, parts in counted.items()
         }
+
+    def _add(self, criterion: Criterion, batch: Batch) -> None:
+        store = self.stores[criterion]
+        for changes in criterion.changes(batch, self.reference):
+            store.add(changes)
+            if batch.until > -np.inf:
+                score = np.full(len(changes.clip_class), batch.until)
+                store.add(changes._replace(score=score, amount=-changes.amount))
 
     def figures(self, definition: Definition, weights: Weights) -> Figures:
         criterion, measure = definition.criterion, definition.measure

@@ -15,7 +15,7 @@ import numpy as np
 
 from earmark.errors import EarmarkError, some
 from earmark.events import Events, microseconds, union
-from earmark.metrics import compiled
+from earmark.metrics import loop, quickest
 from earmark.names import match_labels
 from earmark.scores import Scores
 
@@ -202,10 +202,11 @@ def with_overlaps_merged(events: Spans) -> Forest:
 def highest_open(begin: np.ndarray, end: np.ndarray, score: np.ndarray, size: int) -> np.ndarray:
     """At each index up to `size`, the highest score of the ranges that hold it, or -inf."""
     order = np.argsort(begin, kind="stable")
-    return _highest_open(begin[order], end[order], score[order], size)
+    run = quickest(_highest_open, steps=size + 3 * len(begin))
+    return run(begin[order], end[order], score[order], size)
 
 
-@compiled
+@loop
 def _highest_open(begin: np.ndarray, end: np.ndarray, score: np.ndarray, size: int) -> np.ndarray:
     highest = np.empty(size)
     heap = [(0.0, 0) for _ in range(0)]  # An empty list whose type Numba can tell.
@@ -240,13 +241,14 @@ def grow(
     clip_class, start, stop, parent = (np.empty(size, np.int64) for _ in range(4))
     score = np.empty(size)
     nodes = clip_class, start, stop, score, parent
-    count = _grow(values, first, bases, columns, classes, floor, ceiling, *nodes)
+    run = quickest(_grow, steps=2 * size)
+    count = run(values, first, bases, columns, classes, floor, ceiling, *nodes)
     return Forest(
         clip_class[:count], start[:count], stop[:count], score[:count], parent[:count], times
     )
 
 
-@compiled
+@loop
 def _grow(
     values: np.ndarray,
     first: np.ndarray,
@@ -365,14 +367,14 @@ class Grid:
         return self.paint(self._truth) > -np.inf
 
 
-@compiled
 def frame_peaks(values: np.ndarray, begin: np.ndarray, end: np.ndarray, rows: int) -> np.ndarray:
     """The highest score in each row, or -inf. A frame reaches from row `begin` up to row `end`."""
+    first, stop = (np.searchsorted(edge, np.arange(rows), "right") for edge in (end, begin))
+    filled = np.flatnonzero(stop > first)
+    first, last = first[filled], stop[filled] - 1
+    before_last = np.maximum.reduceat(values, np.column_stack([first, last]).ravel())[::2]
     peaks = np.full((rows, values.shape[1]), -np.inf)
-    for frame in range(len(values)):
-        for row in range(begin[frame], end[frame]):
-            for column in range(values.shape[1]):
-                peaks[row, column] = max(peaks[row, column], values[frame, column])
+    peaks[filled] = np.maximum(before_last, values[last])
     return peaks
 
 
