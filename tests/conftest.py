@@ -39,13 +39,32 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", f"error::{category.__name__}:{OWN_MODULES}")
 
 
+@pytest.fixture(scope="session")
+def graphs(tmp_path_factory, worker_id):
+    """Tracing a network takes seconds, so all tests share that part of the cache."""
+    home = tmp_path_factory.getbasetemp()
+    folder = (home if worker_id == "master" else home.parent) / "graphs"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_users_cache(graphs):
+    """For the fixtures that outlast a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EARMARK_CACHE", str(graphs.parent))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
+def cache(tmp_path_factory, graphs, monkeypatch):
     """No test touches the user's cache, and none can reach a real download."""
-    monkeypatch.setenv("EARMARK_CACHE", str(tmp_path / ".cache"))
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "graphs").symlink_to(graphs)
+    monkeypatch.setenv("EARMARK_CACHE", str(folder))
     monkeypatch.setenv("EARMARK_MODEL_MIRROR", "disabled://")
     monkeypatch.setenv("EARMARK_DATA_MIRROR", "disabled://")
-    return tmp_path / ".cache"
+    return folder
 
 
 @pytest.fixture(scope="session")

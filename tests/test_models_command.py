@@ -17,8 +17,8 @@ from helpers import start_plain
 
 from earmark.detection.catalogue import PUBLISHED, where_to_find
 from earmark.detection.conversion import RULES, _rewritten
-from earmark.detection.model import import_onnxruntime
 from earmark.detection.published import BUILTIN
+from earmark.detection.runtimes import import_onnxruntime
 from earmark.networks.importing import NETWORKS
 from earmark.networks.network import Network
 

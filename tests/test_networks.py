@@ -10,8 +10,9 @@ from helpers import RATE, bursts, loudness_model, write_audio
 import earmark
 from earmark import EarmarkError
 from earmark.audio import read_audio
-from earmark.detection.model import OnnxRuntime, Profile, ensemble
+from earmark.detection.model import Profile, ensemble
 from earmark.detection.published import BUILTIN
+from earmark.detection.runtimes import OnnxRuntime
 from earmark.jobs import in_threads
 from earmark.networks.convolutional import ConvNetSettings, CrnnSettings
 from earmark.networks.export import count_macs, load_network, save_network

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from earmark import EarmarkError
 from earmark.audio import AudioStream, Block
-from earmark.detection.model import stitch, windows
+from earmark.detection.windows import stitch, windows
 
 
 @given(st.data(), st.integers(1, 12), st.integers(1, 60), st.sampled_from([0, 0.3, 1]))

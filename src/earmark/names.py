@@ -270,6 +270,8 @@ def match_labels(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
 
     A side that has two such spellings is ambiguous, unless the other side has both as well.
     """
+    if set(ours) == set(theirs):
+        return {label: label for label in ours}
     spellings: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, labels in enumerate((ours, theirs)):
         for label in labels:

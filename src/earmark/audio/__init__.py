@@ -126,7 +126,15 @@ class AudioStream:
 
     def resampled(self, sample_rate: int) -> Iterator[np.ndarray]:
         """Read the recording, as blocks of float32 samples at `sample_rate`."""
-        for rate, blocks in itertools.groupby(self._checked(), lambda block: block.rate):
+        return self._resampled(self._checked(), sample_rate)
+
+    def at_first_rate(self) -> tuple[int, Iterator[np.ndarray]]:
+        """Return the sample rate with which the recording begins, and its blocks at that rate."""
+        first = next(rest := self._checked())
+        return first.rate, self._resampled(itertools.chain([first], rest), first.rate)
+
+    def _resampled(self, checked: Iterable[Block], sample_rate: int) -> Iterator[np.ndarray]:
+        for rate, blocks in itertools.groupby(checked, lambda block: block.rate):
             if rate == sample_rate:
                 yield from (block.samples for block in blocks)
                 continue

@@ -207,7 +207,7 @@ class Timeline:
         slack = min(start, 4096) + 8  # Some recorders count the header in the size of the samples.
         is_short = size + slack < (header.size or 0)
         is_cut_off = is_short and abs(header.file_size - track.size) > slack
-        if track.is_plain and (size != header.size or wav.is_triggered(header, track.name)):
+        if track.is_plain:
             step = 2 * BLOCK_SAMPLES
             parts = (
                 track.bytes_at(start + at, min(step, size - at)) for at in range(0, size, step)

@@ -87,9 +87,9 @@ class _Tail(io.FileIO):
 def open_file(path: Path, **options: str) -> InputContainer:
     options["protocol_whitelist"] = "file"  # A playlist posing as audio opens no connection.
     if path.suffix.lower() == ".wav":
-        # Large packets are read faster. But FFmpeg searches the first ones for other codecs,
-        # which would take as long as detecting in a short file.
-        packet = min(max(path.stat().st_size >> 7, 1 << 14), 1 << 18)
+        # FFmpeg searches the first packets for other codecs. By default that would take as long
+        # as detecting in a short file.
+        packet = min(max(path.stat().st_size >> 7, 1 << 10), 1 << 18)
         options |= {"max_size": str(packet), "max_probe_packets": "1"}
     # An absolute path cannot be mistaken for an address, as "12:30.wav" would be.
     return av.open(str(path.absolute()), options=options)

@@ -136,8 +136,9 @@ def list_models(json: terminal.Json = False) -> None:
 @models.command()
 def info(model: Name, json: terminal.Json = False) -> None:
     """Show a model's classes, size, licence, source, cost and published score."""
-    from earmark.detection.model import GRAPH, OnnxRuntime
+    from earmark.detection.model import GRAPH
     from earmark.detection.published import describe
+    from earmark.detection.runtimes import OnnxRuntime
 
     facts = describe(model)
     if facts["folder"]:

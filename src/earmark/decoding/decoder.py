@@ -54,6 +54,8 @@ class Rule(Settings):
       score is over `threshold`. A dip between two boxes is bridged if it is less than `absolute`
       below both peaks and within the ratio `relative` of both. None lifts either limit.
 
+    With the first three, `box_length` is the step filter of the boxes that a threshold of 0 gives.
+
     Afterwards, events at most `max_gap` apart are merged, and those under `min_length` are dropped.
     """
 
@@ -66,6 +68,7 @@ class Rule(Settings):
     threshold: float = 0.5
     max_gap: float = Field(0.0, ge=0, le=86400)
     min_length: float = Field(0.0, ge=0, le=86400)
+    box_length: float | None = Field(None, gt=0, le=60, exclude_if=lambda value: value is None)
 
     @property
     def filter_length(self) -> int:
@@ -96,8 +99,17 @@ class Rule(Settings):
         """
         if threshold != 0:
             return self.changed(threshold=threshold)
-        boxes = self if self.method == "boxes" else Rule()
+        boxes = self if self.method == "boxes" else Rule().changed(length=self.box_length)
         return boxes.changed(threshold=_BELOW_ALL_BOXES, max_gap=0, min_length=0)
+
+
+def box_length_for(event: float) -> float | None:
+    """The `box_length` for events that usually last so long, or None if the default suits them.
+
+    A step filter that is longer than the events puts a box's edges far from theirs.
+    """
+    half = round(event / 2, 4)
+    return half if 0 < half < Rule().length else None
 
 
 class Decoder(StoredSettings):

@@ -157,7 +157,7 @@ class MedianFilter:
             return edges[:1], values[:, :0]
         before, after = reach - behind, reach if final else 0
         mode: Literal["constant", "symmetric"] = "constant" if self._ends == "zero" else "symmetric"
-        padded = np.pad(values, ((0, 0), (before, after)), mode)
+        padded = np.pad(values, ((0, 0), (before, after)), mode) if before or after else values
         self._edges, self._values = edges[ready:], padded[:, ready:]
         medians = _medians(padded, reach, self._idle)
         if self._ends == "copy" and before + after < ready:
@@ -169,8 +169,11 @@ def _medians(padded: np.ndarray, reach: int, idle: np.ndarray | float) -> np.nda
     if not reach:
         return padded
     medians, busy = padded.copy(), padded.max(axis=1) > idle
+    if not busy.any():
+        return medians[:, reach:-reach]
     if busy.sum() * padded.shape[1] * reach < _FEW_VALUES:
-        windows = np.lib.stride_tricks.sliding_window_view(padded[busy], 2 * reach + 1, axis=1)
+        frames = np.arange(padded.shape[1] - 2 * reach)[:, None] + np.arange(2 * reach + 1)
+        windows = padded[busy].take(frames, axis=1)
         medians[busy, reach:-reach] = np.partition(windows, reach)[..., reach]
     else:
         from scipy.ndimage import median_filter
@@ -249,7 +252,8 @@ class Candidates:
         self._edges, self._values = edges[keep:], values[:, keep:]
 
         points = np.unique(np.concatenate([edges - half, edges, edges + half]).clip(start, end))
-        padded = np.pad(values, ((0, 0), (1, 1)))  # Scores are zero outside the recording.
+        outside = np.zeros((len(values), 1))  # Scores are zero outside the recording.
+        padded = np.hstack([outside, values, outside])
         before, now, after = (
             padded.take(np.searchsorted(edges, points[:-1] + shift, "right"), axis=1)
             for shift in (-half, 0, half)

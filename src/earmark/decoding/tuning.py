@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from earmark.decoding.decoder import BLOCK_VALUES, Decoder, Rule
+from earmark.decoding.decoder import BLOCK_VALUES, Decoder, Rule, box_length_for
 from earmark.decoding.filters import Candidates, MedianFilter, Segments, bridged
 from earmark.errors import EarmarkError
 from earmark.events import HOUR, SECOND, Events
@@ -62,8 +62,11 @@ def _medians(lengths: list[float]) -> list[Rule]:
     return [Rule(method="median" if length else "none", length=length) for length in lengths]
 
 
-def make_grid(name: str, frame: float, probabilities: bool) -> Grid:
-    """`frame` is the scores' frame length. Boxes need scores that are `probabilities`."""
+def make_grid(name: str, frame: float, event: float, probabilities: bool) -> Grid:
+    """`frame` is the scores' frame length, and `event` the usual length of the longest class's.
+
+    Boxes need scores that are `probabilities`.
+    """
 
     def useful(*lengths: float) -> list[float]:
         return [length for length in lengths if length >= 2 * frame]
@@ -78,6 +81,7 @@ def make_grid(name: str, frame: float, probabilities: bool) -> Grid:
     if not probabilities:
         return Grid(medians, 0.5)
     lengths = useful(0.04, 0.08, 0.16, 0.24, 0.32, 0.48, 0.64, 0.96, 1.5) or [2 * min(frame, 30)]
+    lengths = [length for length in lengths if length <= 2 * event] or lengths[:1]
     boxes = _boxes(lengths, [0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.6], [1.1, 1.25, 1.5, 2, 3, 5])
     return Grid(boxes + medians, 0.5)
 
@@ -450,7 +454,9 @@ def tune(reference: EventsLike, scores: ScoresLike, settings: TuneSettings) -> T
     runner = RuleRunner(estimate, alignment.reference, round(settings.segment * SECOND))
     note_coverage(estimate, alignment.reference, notes)
 
-    grid = make_grid(settings.grid, runner.frame / SECOND, runner.are_probabilities)
+    usual = _usual_lengths(truth)
+    longest = max(usual.values(), default=np.inf)
+    grid = make_grid(settings.grid, runner.frame / SECOND, longest, runner.are_probabilities)
     fold = _folds(alignment.origins, settings)
     search = GridSearch(runner, grid, definition, fold, settings.false_alarms)
     if not search.fold_count:
@@ -476,6 +482,9 @@ def tune(reference: EventsLike, scores: ScoresLike, settings: TuneSettings) -> T
         label: rules[index].changed(threshold=threshold)
         for label, index, threshold in zip(labels, fit.rules, fit.thresholds.tolist(), strict=True)
     }
+    for label, rule in chosen.items():
+        if rule.method != "boxes" and label in usual:
+            chosen[label] = rule.changed(box_length=box_length_for(usual[label]))
     rates = fit.false_alarms
     if alignment.reference.verdicts and truth.reviewed:
         rates = np.full(len(labels), np.nan)
@@ -488,6 +497,14 @@ def tune(reference: EventsLike, scores: ScoresLike, settings: TuneSettings) -> T
         false_alarms=dict(zip(labels, rates.tolist(), strict=True)),
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def _usual_lengths(truth: Events) -> dict[str, float]:
+    """The median length of each label's events."""
+    timed = truth.with_verdict("yes")
+    timed = timed.select(timed.offset > timed.onset)
+    lengths = timed.offset - timed.onset
+    return {label: float(np.median(lengths[timed.label == label])) for label in set(timed.label)}
 
 
 def _check_verdicts(truth: Events, settings: TuneSettings) -> None:

@@ -22,8 +22,9 @@ from typing import Any, NamedTuple
 from earmark import __version__
 from earmark.audio import AudioStream, header_duration
 from earmark.decoding.decoder import Decoder
-from earmark.detection.model import Audio, Model, OnnxRuntime, Profile, Source, audio_paths
+from earmark.detection.model import Audio, Model, Profile, Source, audio_paths
 from earmark.detection.published import configured_model, fingerprint, load_source
+from earmark.detection.runtimes import OnnxRuntime
 from earmark.errors import (
     AudioError,
     EarmarkError,

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from earmark.audio import AudioStream
-from earmark.detection.model import Model, windows
+from earmark.detection.model import Model
+from earmark.detection.windows import windows
 from earmark.files import file_state, replacing
 from earmark.jobs import in_threads
 

@@ -63,7 +63,8 @@ MOST_VERDICTS = 400  # Of each kind for one label. Of more, it learns from a ran
 _MINUTE = 60 * FRAMES_A_SECOND
 _SAMPLED_MINUTES = 24  # From which the background is learnt.
 _BLOCK = 10 * _MINUTE  # So many frames are searched at a time.
-_DECODER = Decoder(default=Rule(method="none"))  # A saved model's frames are events already.
+# A saved model's frames are events already, and the shortest boxes follow their edges.
+_DECODER = Decoder(default=Rule(method="none", box_length=2 / FRAMES_A_SECOND))
 _LEAST_LOGIT = -8.0  # A candidate under it is neither reported nor suggested.
 
 

@@ -3,11 +3,11 @@
 import copy
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,8 @@ from pydantic import Field, model_validator
 from earmark.audio import AudioStream
 from earmark.decoding.decoder import Decoder
 from earmark.detection.catalogue import where_to_find
+from earmark.detection.runtimes import NEAR_GRAPH, Halves, OnnxRuntime, Runtime, SlidingRuntime
+from earmark.detection.windows import stitch, trailing_windows, windows
 from earmark.errors import EarmarkError, some
 from earmark.events import SECOND, Events
 from earmark.files import PathLike
@@ -27,8 +29,6 @@ from earmark.settings import Names, ProfileName, Settings, StoredSettings
 MANIFEST = "model.json"
 GRAPH = "model.onnx"
 WEIGHTS = "weights.safetensors"
-# With a floor of 0, a frame that one window alone covers still needs a weight.
-_LEAST_WEIGHT = 1e-6
 
 
 # `model.json`: what a model folder says about itself.
@@ -127,128 +127,6 @@ def replace_rules(folder: Path, profile: ProfileName, tuned: Decoder) -> None:
     before.changed(labels=rules).save(path)
 
 
-# What runs a network. The plain install has ONNX Runtime; `networks` has the PyTorch one.
-
-
-class Runtime(Protocol):
-    """Called from several threads: one a core, or as many as its attribute `concurrency` says."""
-
-    def __call__(self, samples: np.ndarray, /) -> np.ndarray:
-        """float32 (batch, samples) to logits (batch, frames, labels)."""
-
-
-def import_onnxruntime() -> Any:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()  # For the builds that do not read the environment.
-    return onnxruntime
-
-
-class OnnxRuntime:
-    """Runs each call on one core. `Model` runs several windows at once, which scales better."""
-
-    def __init__(self, graph: Path) -> None:
-        onnxruntime = import_onnxruntime()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.enable_mem_pattern = False  # It would keep a plan for every length of clip.
-        options.log_severity_level = 4
-        try:
-            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        except Exception as error:  # Its errors share no narrower base.
-            raise EarmarkError(f"{graph} cannot be loaded: {error}") from None
-
-    def __call__(self, samples: np.ndarray, /) -> np.ndarray:
-        return self._session.run(["logits"], {"samples": samples})[0]
-
-    def embeddings(self, samples: np.ndarray) -> np.ndarray:
-        """float32 (batch, samples) to (batch, frames, width)."""
-        return self._session.run(["embeddings"], {"samples": samples})[0]
-
-
-# Long audio through a network that sees one window at a time (RealDESED's method).
-#
-# Everything here counts samples and frames, and holds about one window in memory.
-
-
-def windows(
-    blocks: Iterable[np.ndarray], length: int, hop: int, frame: int | None, past_end: bool = False
-) -> Iterator[np.ndarray]:
-    """Windows of `length` samples that start every `hop`, until one reaches the end.
-
-    That one is padded with zeros, or for a network that takes any whole number of frames, only
-    filled up to a `frame`. With `past_end`, a window starts at every hop before the end.
-    """
-    parts: list[np.ndarray] = []
-    count = 0
-    for block in blocks:
-        parts.append(block)
-        count += len(block)
-        if count > length:
-            held = np.concatenate(parts)
-            while len(held) > length:
-                yield held[:length]
-                held = held[hop:]
-            parts, count = [held], len(held)
-    held = np.concatenate(parts)
-    for start in range(0, count, hop) if past_end else [0]:
-        yield _filled(held[start:], length, frame)
-
-
-def trailing_windows(
-    blocks: Iterable[np.ndarray], length: int, hop: int, ahead: int, frame: int, variable: bool
-) -> Iterator[tuple[np.ndarray, slice]]:
-    """Windows that end `ahead` of each next `hop`, and the frames of each that it settles.
-
-    Each comes as soon as its samples have. The last one's slice is open.
-    """
-    held, done = np.zeros(0, np.float32), 0  # What is held begins on a frame.
-    for block in blocks:
-        held = np.concatenate([held, block])
-        while len(held) > (end := done + hop + ahead):
-            surplus = max(0, -((length - end) // frame) * frame)
-            held, done, end = held[surplus:], done - surplus, end - surplus
-            window = held[:end] if variable else _filled(held[:end], length, None)
-            yield window, slice(done // frame, (done + hop) // frame)
-            done += hop
-    surplus = min(done, max(0, -((length - len(held)) // frame) * frame))
-    window = _filled(held[surplus:], length, frame if variable else None)
-    yield window, slice((done - surplus) // frame, None)
-
-
-def _filled(samples: np.ndarray, length: int, frame: int | None) -> np.ndarray:
-    # After a constant offset zeros would click, but networks of fixed length learned on them.
-    if frame:
-        return np.pad(samples, (0, -len(samples) % frame), "edge")
-    return np.pad(samples, (0, length - len(samples)))
-
-
-def stitch(
-    logits: Iterable[np.ndarray], length: int, hop: int, mode: Literal["mean", "max"], floor: float
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """Consecutive frames of logits, from windows of `length` frames that start every `hop`.
-
-    With each stretch comes whether it is the last.
-    The mean weighs each window by a triangle that falls to `floor` at its ends.
-    """
-    triangle = 1 - np.abs(np.linspace(-1, 1, length))
-    weights = np.maximum(floor + (1 - floor) * triangle, _LEAST_WEIGHT)[:, None]
-    total, weight = np.zeros((0, 0)), np.zeros((0, 1))
-    for window in logits:
-        if len(total):
-            yield total[:hop] / weight[:hop], False
-        total_before, weight_before = total[hop:], weight[hop:]
-        overlap = len(total_before)
-        weight = weights[: len(window)].copy() if mode == "mean" else np.ones((len(window), 1))
-        total = window * weight
-        if overlap and mode == "mean":
-            total[:overlap] += total_before
-            weight[:overlap] += weight_before
-        elif overlap:
-            total[:overlap] = np.maximum(total[:overlap], total_before)
-    yield total / weight, True
-
-
 # A model: the one path from a stream of audio to scores and events.
 
 
@@ -290,6 +168,7 @@ class Model:
         self.profile = manifest.offline if profile == "offline" else manifest.live
         self.labels = manifest.labels
         self.source: Source | None = None
+        self._halves: Halves | None = None
         self.threads: int | None = getattr(runtime, "concurrency", None)  # None is one a core.
 
     @classmethod
@@ -300,7 +179,10 @@ class Model:
         if not manifest.labels:
             raise EarmarkError(f"{folder} is a backbone without classes, so it cannot detect.")
         decoder = Decoder.load(folder / decoder_file(profile))
-        return cls(manifest, runtime or OnnxRuntime(folder / GRAPH), decoder, profile)
+        model = cls(manifest, runtime or OnnxRuntime(folder / GRAPH), decoder, profile)
+        if not runtime and model.profile.look_ahead is not None and (folder / NEAR_GRAPH).exists():
+            model._halves = Halves(folder)
+        return model
 
     def using(
         self,
@@ -361,7 +243,12 @@ class Model:
 
     def stream(self, audio: AudioStream) -> Iterator[Scores]:
         """Yield a recording's scores in consecutive stretches, as its audio is read."""
-        for logits, edges in self._stretches(audio, self._logits):
+        model = self
+        if self._halves:  # This stream gets a runtime of its own.
+            model, frame = copy.copy(self), self.manifest.frame_samples
+            model.runtime = SlidingRuntime(self._halves, frame, self._hop_frames * frame)
+            model.threads = model.runtime.concurrency
+        for logits, edges in model._stretches(audio, model._logits):
             values = 1 / (1 + np.exp(-logits.clip(-80, 80)))
             yield Scores(values.astype(np.float32), self.labels, edges=edges)
 
@@ -383,6 +270,17 @@ class Model:
         parts = list(self._stretches(_one_stream(audio, sample_rate, channel), of_window))
         edges = np.concatenate([[0], *(edges[1:] for _, edges in parts)])
         return Embeddings(np.concatenate([values for values, _ in parts], dtype=np.float32), edges)
+
+    @property
+    def _window_frames(self) -> int:
+        samples = round(self.profile.window * self.manifest.sample_rate)
+        return max(1, samples // self.manifest.frame_samples)
+
+    @property
+    def _hop_frames(self) -> int:
+        """Windows start on a frame, or else their frames could not be laid over each other."""
+        frames = self.profile.hop * self.manifest.sample_rate / self.manifest.frame_samples
+        return min(self._window_frames, max(1, round(frames)))
 
     def _stretches(
         self, audio: AudioStream, network: Callable[[np.ndarray], np.ndarray]
@@ -406,11 +304,8 @@ class Model:
         """Stretches of logits, each with whether it is the last."""
         profile, variable = self.profile, self.manifest.variable_length
         rate, frame = self.manifest.sample_rate, self.manifest.frame_samples
-        length = round(profile.window * rate)
-        frames = max(1, length // frame)
-        length = frames * frame if variable else length
-        # Windows start on a frame, or else their frames could not be laid over each other.
-        hop = min(frames, max(1, round(profile.hop * rate / frame)))
+        frames, hop = self._window_frames, self._hop_frames
+        length = frames * frame if variable else round(profile.window * rate)
         blocks = audio.resampled(rate)
         # A triggered recording is mostly gaps, whose windows are all alike.
         of_silence = lru_cache(1)(lambda count: network(np.zeros(count, np.float32)))

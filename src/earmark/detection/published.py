@@ -19,13 +19,11 @@ from earmark.detection.model import (
     WEIGHTS,
     Manifest,
     Model,
-    OnnxRuntime,
-    Runtime,
     Source,
     damaged,
     ensemble,
-    import_onnxruntime,
 )
+from earmark.detection.runtimes import OnnxRuntime, Runtime, import_onnxruntime
 from earmark.errors import EarmarkError, need_train_extra
 from earmark.files import PathLike, digest, replacing
 from earmark.settings import ModelSettings, ProfileName

@@ -44,6 +44,12 @@ def quickest[F: Callable[..., Any]](function: F, steps: float) -> F:
     return cast(F, _compiled[function])
 
 
+def compile_every_loop() -> None:
+    """From now on, however few its steps. This is for a caller who will have much to score."""
+    global _python_steps_left
+    _python_steps_left = 0
+
+
 class _Compiled:
     """A compiled function that does without its cache if that is damaged or cannot be written.
 

@@ -42,6 +42,14 @@ class ConvNetSettings:
         """The number of mel frames in one output frame."""
         return math.prod(time for _, time, _ in self.layers)
 
+    @property
+    def near_reach(self) -> int:
+        """The mel frames on either side that the layers see together."""
+        reach, stride = 0, 1
+        for index, (_, time, _) in enumerate(self.layers):
+            reach, stride = reach + _kernel_size(index) // 2 * stride, stride * time
+        return reach
+
     def build(self, bands: int) -> ConvNet:
         return ConvNet(self, bands)
 
@@ -53,8 +61,8 @@ class ConvNet(nn.Module):
         super().__init__()
         layers: list[nn.Module] = []
         before = 1
-        for channels, time, frequency in settings.layers:
-            size = 5 if before == 1 else 3
+        for index, (channels, time, frequency) in enumerate(settings.layers):
+            size = _kernel_size(index)
             conv = _Conv(before, channels, size, (time, frequency), size // 2, bias=False)
             layers.append(_conv_block(conv))
             before, bands = channels, math.ceil(bands / frequency)
@@ -82,7 +90,11 @@ class ConvNet(nn.Module):
     def in_context(self, x: Tensor) -> Tensor:
         for block in self.temporal:
             x = x + block(x)
-        return self.dropout(x.flatten(2).transpose(1, 2))
+        return self.dropout(x.squeeze(2).transpose(1, 2))
+
+
+def _kernel_size(layer: int) -> int:
+    return 3 if layer else 5
 
 
 class _Conv(nn.Conv2d):

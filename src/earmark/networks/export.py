@@ -3,9 +3,11 @@
 The weights are stored once, as safetensors. The ONNX graph points into that same file.
 """
 
+import hashlib
 import logging
 import math
 import warnings
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,6 @@ import onnx
 import safetensors.numpy
 import safetensors.torch
 import torch
-from onnxscript import optimizer
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -28,20 +29,19 @@ from earmark.detection.model import (
     MANIFEST,
     WEIGHTS,
     Manifest,
-    OnnxRuntime,
     damaged,
     weights_header,
 )
-from earmark.detection.published import standalone_graph
+from earmark.detection.published import cache_folder, standalone_graph
+from earmark.detection.runtimes import CONTEXT_GRAPH, NEAR_GRAPH, OnnxRuntime
 from earmark.errors import EarmarkError
+from earmark.files import digest, replacing
 from earmark.networks.convolutional import ONNX_TRANSLATIONS
 from earmark.networks.frontend import LogMel
 from earmark.networks.network import Network, NetworkSettings
 
-# Tracing takes seconds, and a graph holds no weights. So networks of one shape share their graph.
-type _Graphs = dict[tuple[str, int, int], bytes]
-_graphs: _Graphs = {}
-_own_graphs: WeakKeyDictionary[Network, _Graphs] = WeakKeyDictionary()
+# By its window. The settings of a user's own network do not tell what it computes.
+_own_graphs: WeakKeyDictionary[Network, dict[int, bytes]] = WeakKeyDictionary()
 
 
 # From a model folder to a network, and back.
@@ -94,7 +94,9 @@ def save_network(network: Network, folder: Path, **described: Any) -> Manifest:
     )
     window = round(manifest.offline.window * settings.sample_rate)
     (folder / WEIGHTS).write_bytes(weights)
-    (folder / GRAPH).write_bytes(_graph(network, weights, window))
+    (folder / GRAPH).write_bytes(graph := _graph(network, weights, window))
+    if reach := settings.near_reach:
+        _write_halves(onnx.load_from_string(graph), reach, folder)
     if not settings.front_end:
         _check_graph(network, folder / GRAPH, window)
     manifest.save(folder / MANIFEST)
@@ -105,14 +107,44 @@ def _graph(network: Network, weights: bytes, window: int) -> bytes:
     if isinstance(network.backbone, FrozenGraph):
         theirs = standalone_graph(network.backbone.folder)
         return rewired(theirs, "embeddings", head=network.head).SerializeToString()
-    # The settings of a user's own network do not tell what it computes.
-    graphs = _graphs if network.settings.front_end else _own_graphs.setdefault(network, {})
-    shape = repr(network.settings), network.head.out_features if network.head else 0, window
-    if shape not in graphs:
-        graph = _trace(network, window)
-        _point_at(graph, weights)
-        graphs[shape] = graph.SerializeToString()
-    return graphs[shape]
+    # Tracing takes seconds, and a graph holds no weights. So it is kept for the next export.
+    if not network.settings.front_end:
+        graphs = _own_graphs.setdefault(network, {})
+        if window not in graphs:
+            graphs[window] = _trace(network, weights, window)
+        return graphs[window]
+    if (path := _cached_graph(network, window)).is_file():
+        return path.read_bytes()
+    graph = _trace(network, weights, window)
+    with suppress(EarmarkError), replacing(path) as draft:  # The cache may be read-only.
+        draft.write_bytes(graph)
+    return graph
+
+
+def _cached_graph(network: Network, window: int) -> Path:
+    """Networks of one shape share a file, for as long as the code that traces them is the same."""
+    code = torch.__version__, *map(digest, sorted(Path(__file__).parent.glob("*.py")))
+    labels = network.head.out_features if network.head else 0
+    shape = network.settings, labels, None if network.settings.variable_length else window
+    name = hashlib.sha256(repr((code, shape)).encode()).hexdigest()[:32]
+    return cache_folder() / "graphs" / f"{name}.onnx"
+
+
+def _write_halves(graph: onnx.ModelProto, reach: int, folder: Path) -> None:
+    """Cut the graph at the last batch norm of `ConvNet.near`."""
+    nodes = graph.graph.node
+    (cut,) = (n.output[0] for n in nodes if "backbone.collapse.1.running_mean" in n.input)
+    for names in (names for node in nodes for names in (node.input, node.output)):
+        names[:] = ["near" if name == cut else name for name in names]
+    graph.graph.value_info.append(
+        onnx.helper.make_tensor_value_info("near", onnx.TensorProto.FLOAT, [None] * 4)
+    )
+    extractor = onnx.utils.Extractor(graph)
+    near = extractor.extract_model(["samples"], ["near"])
+    onnx.helper.set_model_props(near, {"reach": str(reach)})
+    (folder / NEAR_GRAPH).write_bytes(near.SerializeToString())
+    context = extractor.extract_model(["near"], ["logits"])
+    (folder / CONTEXT_GRAPH).write_bytes(context.SerializeToString())
 
 
 @torch.no_grad()
@@ -143,7 +175,9 @@ def count_macs(network: Network, window: float = 10) -> int:
     return round((whole - front_ends) / 2 * 10 / window)  # Each counts as two operations.
 
 
-def _trace(network: Network, window: int) -> onnx.ModelProto:
+def _trace(network: Network, weights: bytes, window: int) -> bytes:
+    from onnxscript import optimizer  # It takes a second to load.
+
     # Detection runs one window at a time. A user's code may well fix the batch's size in a graph.
     batch, dynamic = (2, {0: torch.export.Dim.AUTO}) if network.settings.front_end else (1, {})
     if network.settings.variable_length:
@@ -182,7 +216,8 @@ def _trace(network: Network, window: int) -> onnx.ModelProto:
     optimizer.remove_unused_nodes(program.model)
     graph = program.model_proto
     _clear_notes(graph)
-    return graph
+    _point_at(graph, weights)
+    return graph.SerializeToString()
 
 
 def _clear_notes(graph: onnx.ModelProto) -> None:

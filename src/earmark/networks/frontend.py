@@ -4,6 +4,7 @@ It is exported with the network, so training and detection cannot disagree. Its 
 reproduce the front end of each published model.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LONG_WINDOW = 800  # From so many samples on, training is quicker with an FFT than with the matrix.
+MOST_PHASES = 16  # With more, the transform across them would cost more than they save.
+_LONG_PHASE = 400  # From so many samples on, training is quicker with an FFT than with the matrix.
 LONGEST_FFT = 2**14  # The matrix for a longer one would take gigabytes to make.
 _WINDOW_FUNCTIONS = {
     "hann": lambda n: np.hanning(n + 1)[:-1],
@@ -66,28 +68,36 @@ class MelSettings:
 class LogMel(nn.Module):
     """Maps (batch, samples) to (batch, frames, bands), always in float32.
 
-    The Fourier transform is a matrix product, which every runtime and device is quick at. One step
-    of the FFT halves it: from the transforms E and O of the even and the odd samples, E + O is the
-    lower half of the spectrum, and E - O is the upper half, mirrored.
+    The Fourier transform is two matrix products, which every runtime and device is quick at. As in
+    one step of the FFT, the samples are dealt into a few phases. A convolution transforms each
+    phase for the lowest bins, and a small transform across the phases gives all the others.
     """
 
     fourier: Tensor
+    across: Tensor
     filters: Tensor
 
     def __init__(self, settings: MelSettings, sample_rate: int) -> None:
         super().__init__()
         self.settings = settings
         size = settings.fft or settings.window
-        half = size // 4 + 1
+        self.phases = phases = math.gcd(MOST_PHASES, settings.window, settings.hop, size)
+        lowest = np.arange(size // phases // 2 + 1)
+
         window = settings.gain * _WINDOW_FUNCTIONS[settings.taper](settings.window)
-        waves = np.fft.rfft(np.diag(window), size)[:, :half]
-        waves = np.hstack([waves.real, waves.imag])
+        waves = window * np.exp(-2j * np.pi / size * np.outer(lowest, np.arange(settings.window)))
+        # Rows go by phase, then by real and imaginary part, and then by bin.
+        parts = np.vstack([waves.real, waves.imag])
+        fourier = np.vstack([parts[:, phase::phases] for phase in range(phases)])[:, None]
+        turns = np.kron(np.fft.fft(np.eye(phases)), [1, 1j])
+        across = np.stack([turns.real, turns.imag])
+
+        bins = np.add.outer(np.arange(0, size, size // phases), lowest).ravel()
+        bins = np.minimum(bins, size - bins)  # The upper half of the spectrum mirrors the lower.
         filters = _mel_filters(settings, np.fft.rfftfreq(size, 1 / sample_rate))
         filters[: settings.first_bin] = 0
-        filters[half - 1] /= 2  # The middle bin is in both halves.
-        fourier = np.stack([waves[0::2].T, waves[1::2].T])[:, :, None]  # For even and odd samples.
-        filters = np.stack([filters[:half].T, filters[::-1][:half].T])  # For the two halves.
-        for name, array in (("fourier", fourier), ("filters", filters)):
+        filters = filters[bins].T / np.bincount(bins)[bins]  # A few bins come twice.
+        for name, array in (("fourier", fourier), ("across", across), ("filters", filters)):
             self.register_buffer(name, torch.tensor(array).float().contiguous(), persistent=False)
 
     def forward(self, samples: Tensor) -> Tensor:
@@ -96,13 +106,16 @@ class LogMel(nn.Module):
     def energies(self, samples: Tensor) -> Tensor:
         """Compute the mel bands before the logarithm."""
         with torch.autocast(samples.device.type, enabled=False):
-            even, odd = self._half_transforms(samples[:, None])
-            lower = self.filters[0] @ self._strength(even + odd)
-            return (lower + self.filters[1] @ self._strength(even - odd)).transpose(1, 2)
+            by_phase = self._transformed_phases(samples[:, None])
+            rows = by_phase.reshape(samples.shape[0], 2 * self.phases, -1)
+            real, imaginary = self.across[0] @ rows, self.across[1] @ rows
+            power = real * real + imaginary * imaginary
+            spectrum = power.sqrt() if self.settings.magnitude else power
+            by_bin = spectrum.reshape(samples.shape[0], self.filters.shape[1], -1)
+            return (self.filters @ by_bin).transpose(1, 2)
 
-    def _half_transforms(self, samples: Tensor) -> list[Tensor]:
-        """Transform each frame's even samples, and its odd ones."""
-        settings, pad = self.settings, nn.functional.pad
+    def _transformed_phases(self, samples: Tensor) -> Tensor:
+        settings, phases, pad = self.settings, self.phases, nn.functional.pad
         x = samples
         if settings.preemphasis:
             if settings.framing == "kaldi":
@@ -112,28 +125,25 @@ class LogMel(nn.Module):
             x = pad(x, [(settings.window - settings.hop) // 2] * 2, mode="replicate")
         elif settings.framing == "centred":
             x = pad(x, [settings.window // 2] * 2, mode="reflect")
-        halves = [self._transform(x[..., :-1:2], 0), self._transform(x[..., 1::2], 1)]
+        dealt = x[..., : x.shape[2] // phases * phases].reshape(x.shape[0], -1, phases)
+        transformed = self._transform(dealt.transpose(1, 2))
         if settings.framing == "kaldi":
             mean = nn.functional.avg_pool1d(samples, settings.window, settings.hop)
-            offset = mean * (1 - settings.preemphasis)
-            return [half - offset * self.fourier[i].sum(dim=2) for i, half in enumerate(halves)]
-        return halves
+            return transformed - mean * (1 - settings.preemphasis) * self.fourier.sum(dim=2)
+        return transformed
 
-    def _transform(self, x: Tensor, parity: int) -> Tensor:
-        fourier, hop = self.fourier[parity], self.settings.hop // 2
-        is_short = self.settings.window < _LONG_WINDOW
+    def _transform(self, dealt: Tensor) -> Tensor:
+        fourier, phases, hop = self.fourier, self.phases, self.settings.hop // self.phases
+        is_short = fourier.shape[2] < _LONG_PHASE
         if is_short or not self.training or torch.compiler.is_compiling():
-            return nn.functional.conv1d(x, fourier, stride=hop)
-        # The matrix's first row is the window. Odd samples come later, which turns their phase.
-        bins = len(fourier) // 2
-        frames = x[:, 0].unfold(1, fourier.shape[2], hop) * fourier[0, 0]
-        turn = torch.exp(-0.5j * torch.pi * parity * torch.linspace(0, 1, bins, device=x.device))
-        spectrum = (torch.fft.rfft(frames, 2 * bins - 2) * turn).transpose(1, 2)
-        return torch.cat([spectrum.real, spectrum.imag], dim=1)
-
-    def _strength(self, parts: Tensor) -> Tensor:
-        real, imaginary = (parts * parts).chunk(2, dim=1)
-        return (real + imaginary).sqrt() if self.settings.magnitude else real + imaginary
+            return nn.functional.conv1d(dealt, fourier, stride=hop, groups=phases)
+        # A phase's first row is its window. Later samples come with a turn of each bin's angle.
+        size = self.settings.fft or self.settings.window
+        windows = fourier.view(phases, -1, fourier.shape[2])[:, :1]
+        spectrum = torch.fft.rfft(dealt.unfold(2, fourier.shape[2], hop) * windows, size // phases)
+        phase, bins = (torch.arange(n, device=dealt.device) for n in (phases, spectrum.shape[3]))
+        spectrum = spectrum * torch.exp(-2j * torch.pi / size * phase.outer(bins))[:, None]
+        return torch.cat([spectrum.real, spectrum.imag], dim=3).transpose(2, 3).flatten(1, 2)
 
     def level(self, mel: Tensor) -> Tensor:
         """Take the logarithm of the bands, and normalise it."""

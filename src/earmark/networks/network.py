@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool1d, max_pool1d, softplus
+from torch.nn.functional import avg_pool1d, max_pool1d
 
 from earmark.detection.model import MANIFEST, Manifest, migrate_network
 from earmark.errors import EarmarkError
@@ -80,9 +80,14 @@ class Gate:
         """Filter logits of the shape (batch, labels, frames)."""
         if self.lift_frames:
             lifted = logits + self.lift_share * (_highest(logits, self.lift_frames) - logits)
-            logits = torch.maximum(logits, LIFT_CEILING - softplus(LIFT_CEILING - lifted))
-        gated = logits - self.power * softplus(self.sure - _highest(logits, self.frames))
+            logits = torch.maximum(logits, LIFT_CEILING - _softplus(LIFT_CEILING - lifted))
+        gated = logits - self.power * _softplus(self.sure - _highest(logits, self.frames))
         return avg_pool1d(gated, 2 * self.smoothing + 1, 1, self.smoothing, count_include_pad=False)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """ONNX Runtime's own takes four times as long."""
+    return x.relu() + torch.log(1 + torch.exp(-x.abs()))
 
 
 def _highest(logits: Tensor, reach: int) -> Tensor:
@@ -133,6 +138,17 @@ class NetworkSettings:
     def variable_length(self) -> bool:
         """The other backbones see a whole window at once, and know only the length they learned."""
         return isinstance(self.architecture, ConvNetSettings)
+
+    @property
+    def near_reach(self) -> int | None:
+        """The frames on either side whose samples `ConvNet.near` sees, if they are only a few."""
+        mel = self.front_end
+        if not (mel and isinstance(self.architecture, ConvNetSettings)):
+            return None
+        if mel.framing != "hop" or mel.preemphasis or mel.min_max or mel.span is not None:
+            return None
+        samples = self.architecture.near_reach * mel.hop + (mel.window - mel.hop) / 2
+        return max(1, math.ceil(samples / self.frame_samples))
 
 
 # The network.

@@ -26,15 +26,8 @@ from torch import Tensor, nn
 
 from earmark import __version__
 from earmark.decoding.decoder import UNTUNED
-from earmark.detection.model import (
-    GRAPH,
-    MANIFEST,
-    WEIGHTS,
-    Model,
-    decoder_file,
-    fixed_windows,
-    import_onnxruntime,
-)
+from earmark.detection.model import GRAPH, MANIFEST, WEIGHTS, Model, decoder_file, fixed_windows
+from earmark.detection.runtimes import import_onnxruntime
 from earmark.errors import EarmarkError
 from earmark.files import digest, new_folder
 from earmark.formats.text import read_text

@@ -151,11 +151,11 @@ def _mp3(samples: np.ndarray, rate: int, mp3_rate: int) -> bytes:
 
 def _write_spans(path: Path, starts: np.ndarray, ends: np.ndarray, clips: Sequence[Path]) -> int:
     """Add each block to the clips that it overlaps. Return how many begin within the recording."""
-    rate = read_rate(path)
+    rate, blocks = AudioStream.from_file(path).at_first_rate()
     firsts, stops = np.rint(starts * rate), np.rint(ends * rate)
     unfinished: list[int] = []
     at = begun = 0
-    for block in filter(len, AudioStream.from_file(path).resampled(rate)):
+    for block in filter(len, blocks):
         earlier, begun = begun, int(np.searchsorted(firsts, at + len(block)))
         unfinished += range(earlier, begun)
         for row in unfinished:

@@ -18,7 +18,7 @@ import numpy as np
 
 from earmark.annotators import combine_annotators, text_column
 from earmark.audio import read_excerpts, read_rate, stated_duration
-from earmark.decoding.decoder import Decoder, Rule
+from earmark.decoding.decoder import Decoder, Rule, box_length_for
 from earmark.errors import AudioError, EarmarkError, some
 from earmark.events import Event, Events, hardened, merged, spans_by_recording, without_unjudged
 from earmark.formats.reading import (
@@ -524,5 +524,8 @@ def _plain_decoder(sources: Sequence[SourceManifest], frame: float) -> Decoder:
             "max_gap": min(60, longest_pause, gap / 2),
             "min_length": min(LONGEST_DELAY, length / 3),
         }
-        rules[label] = usual.changed(**{key: round(float(size), 4) for key, size in sizes.items()})
+        rules[label] = usual.changed(
+            **{key: round(float(size), 4) for key, size in sizes.items()},
+            box_length=box_length_for(median(lengths[label])),
+        )
     return Decoder(default=usual, labels=rules)

@@ -15,10 +15,12 @@ import numpy as np
 
 from earmark.decoding.decoder import UNTUNED, Decoder
 from earmark.decoding.tuning import tune
-from earmark.detection.model import GRAPH, Manifest, Model, OnnxRuntime, decoder_file
+from earmark.detection.model import GRAPH, Manifest, Model, decoder_file
+from earmark.detection.runtimes import OnnxRuntime
 from earmark.errors import EarmarkError
 from earmark.events import Events, covered, hardened, joined
 from earmark.jobs import in_threads
+from earmark.metrics import compile_every_loop
 from earmark.metrics.evaluation import evaluate
 from earmark.networks.export import save_network
 from earmark.networks.network import Network, TorchRuntime
@@ -329,7 +331,7 @@ def _finds_only_marks(model: Model, decoder: Decoder, samplers: Sequence[Sampler
 # From a trained network to a model folder.
 
 VALIDATION_SHARE = 0.12  # Of a run's minutes, at most.
-SPARE_SECONDS = 4.0
+SPARE_SECONDS = 2.0
 
 
 @dataclass
@@ -392,22 +394,31 @@ class Exporter:
         began = time.time()
         manifest = self.export(network)
         export_seconds = time.time() - began
-        total = sum(map(len, self.data.validation_sets))
-        tried, is_compiled = min(total, 2), False
-        while True:  # Until the costs that do not grow with the audio are a small part.
-            self.most_clips, began = tried, time.time()
+
+        def trial(clips: int) -> tuple[float, bool]:
+            """The seconds that so many clips take, and whether they give figures."""
+            self.most_clips, began = clips, time.time()
             has_figures = bool(self.validate(manifest)["figures"])
-            seconds = time.time() - began
-            if has_figures and not is_compiled:  # That time included compiling the metrics.
-                is_compiled = True
-            elif seconds > minutes / 4 or tried == total:  # A quarter of a second for each minute.
-                break
-            else:
-                tried = min(total, 3 * tried)
-        per_clip = seconds / max(1, tried)
+            return time.time() - began, has_figures
+
+        total, long_enough = sum(map(len, self.data.validation_sets)), minutes / 4  # Seconds.
+        few = min(total, 2)
+        compile_every_loop()  # Now, and not after the time is shared out.
+        seconds, has_figures = trial(few)
+        while not (has_figures or seconds > long_enough or few == total):
+            few = min(total, 3 * few)
+            seconds, has_figures = trial(few)
+        if has_figures:  # That time included loading the metrics.
+            seconds, _ = trial(few)
+        # A second size tells the cost of a clip from the costs that do not grow with the audio.
+        more = min(total, 3 * few)
+        longer = trial(more)[0] if more > few else seconds
+        per_clip = max((longer - seconds) / max(1, more - few), longer / max(1, more) / 4)
+
         affordable = int(60 * minutes * VALIDATION_SHARE / per_clip)
-        self.most_clips = max(tried, min(total, affordable))
+        self.most_clips = max(more, min(total, affordable))
         if self.most_clips < total:
             log.info("There is time for %d of the %d held-out clips.", self.most_clips, total)
+        validation_seconds = longer + per_clip * (self.most_clips - more)
         # A trained network's decoder may also need cross-validating.
-        return 1.2 * export_seconds + 1.5 * per_clip * self.most_clips + SPARE_SECONDS
+        return export_seconds + 1.5 * validation_seconds + SPARE_SECONDS
