@@ -270,8 +270,15 @@ class _SqueezeExcitation(nn.Module):
         self.fc2 = nn.Conv2d(_round_channels(channels // 4), channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        mean = nn.functional.avg_pool2d(x, x.shape[2:])
-        return x * self.fc2(self.fc1(mean).relu()).sigmoid()
+        return x * self.fc2(self.fc1(_channel_means(x)).relu()).sigmoid()
+
+
+def _channel_means(x: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return x.mean((2, 3), keepdim=True)
+    # Only this operator is quick in ONNX Runtime whatever the number of channels.
+    shape = (*x.shape[:2], 1, 1)
+    return torch.onnx.ops.symbolic("GlobalAveragePool", (x,), dtype=x.dtype, shape=shape)
 
 
 class _InvertedResidual(nn.Module):
