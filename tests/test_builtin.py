@@ -97,3 +97,9 @@ def test_its_quality_on_the_test_scenes(builtin, shared):
     result = earmark.evaluate(folder / "events.tsv", scores, metrics="mpauc,psds1_macro")
     assert result["mpauc"].value >= 0.79
     assert result["psds1_macro"].value >= 0.35
+
+
+def test_its_live_graphs_are_those_of_its_weights(example):
+    sliding = earmark.load_model(profile="live").score(example)
+    whole = earmark.load_model(profile="live", runtime="torch").score(example)
+    assert sliding.values == pytest.approx(whole.values, abs=0.02)

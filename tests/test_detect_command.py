@@ -155,7 +155,7 @@ def test_labels_and_threshold(cli, example):
     [
         (["--labels", "dgo"], "'dog'"),
         (["--model", "nothing"], "no model"),
-        (["--hop", "99"], "must not exceed"),
+        (["--hop", "199"], "must not exceed"),
         (["--hop", "nan"], "hop"),
         (["--threshold", "50"], "from 0 to 1"),
         (["--format", "xml"], "no format"),

@@ -97,7 +97,7 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(
         status, _, err = cli("detect", example, "--model", name)
     assert status == 2 and cause in err
     assert PUBLISHED[name].address in err and f"earmark models import {name} FILE" in err
-    assert all(path.suffix == ".lock" for path in cache.iterdir())
+    assert all(path.suffix == ".lock" or path.name == "graphs" for path in cache.iterdir())
 
 
 def test_import_names_every_faulty_tensor(cli, tensors):
@@ -176,4 +176,4 @@ def test_list_and_info_download_nothing(cli, cache):
     out = cli("models", "info", "FMN10_TF").out
     assert all(text in out for text in ("classes: 447", "0.4525", "MIT", "github.com", "macs: 1,"))
     assert "--backbone" in cli("detect", __file__, "--model", "dcase2024").err
-    assert not cache.exists()
+    assert [path.name for path in cache.iterdir()] == ["graphs"]  # Every test has that.

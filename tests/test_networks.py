@@ -16,7 +16,7 @@ from earmark.detection.runtimes import OnnxRuntime
 from earmark.jobs import in_threads
 from earmark.networks.convolutional import ConvNetSettings, CrnnSettings
 from earmark.networks.export import count_macs, load_network, save_network
-from earmark.networks.frontend import LogMel
+from earmark.networks.frontend import LogMel, MelSettings, _mel_filters
 from earmark.networks.importing import NETWORKS
 from earmark.networks.network import FrozenSettings, Gate, Network, NetworkSettings, TorchRuntime
 from earmark.networks.pretrained import AtstSettings, BeatsSettings, pooled
@@ -175,3 +175,47 @@ def test_an_ensemble_takes_the_mean_of_logits_by_label(cli, example):
 def test_thop_counts_the_convolutions_of_the_builtin_network():
     network = Network(NetworkSettings(), 58).eval()
     assert thop_macs(network, 60) == pytest.approx(count_macs(network), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("window", "hop", "fft"), [(512, 160, 512), (100, 34, 516), (400, 40, 512)]
+)
+@pytest.mark.parametrize("phase_length", [1, 10**6])
+def test_any_front_end_equals_an_fft(monkeypatch, window, hop, fft, phase_length):
+    monkeypatch.setattr("earmark.networks.frontend._LONG_PHASE", phase_length)
+    settings = MelSettings(window, hop, fft, gain=1, bands=20, first_bin=0, high_hz=8000)
+    sound = np.pad(SOUND[0].numpy().astype(float), (window - hop) // 2, "edge")
+    frames = np.lib.stride_tricks.sliding_window_view(sound, window)[::hop]
+    power = np.abs(np.fft.rfft(frames * np.hanning(window + 1)[:-1], fft)) ** 2
+    expected = power @ _mel_filters(settings, np.fft.rfftfreq(fft, 1 / RATE))
+    found = LogMel(settings, RATE).energies(SOUND[:1])[0].numpy()
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("hop", [0.04, 0.32, 3.6])
+def test_live_scores_are_those_of_whole_windows(tmp_path, hop):
+    """This network's context is shorter than a window, so not even the window's start matters."""
+    offline, live = Profile(window=9, hop=9), Profile(window=5, hop=hop, look_ahead=0.08)
+    network = built(NetworkSettings(architecture=TINY_CONVNET))
+    save_network(network, tmp_path, labels=list("abc"), offline=offline, live=live)
+    earmark.Decoder().save(tmp_path / "decoder-live.json")
+    noise = np.random.default_rng(0).normal(0, 0.1, 9 * RATE + 123)
+    sound = np.concatenate([noise, np.zeros(6 * RATE), noise])
+    sliding = earmark.load_model(tmp_path, profile="live").score(sound, RATE)
+    (tmp_path / "live-near.onnx").unlink()
+    whole = earmark.load_model(tmp_path, profile="live").score(sound, RATE)
+    assert sliding.values == pytest.approx(whole.values, abs=1e-5)
+
+
+def test_a_graph_is_traced_once_and_needs_no_cache(tmp_path, monkeypatch):
+    def save(name):
+        windows = dict.fromkeys(("offline", "live"), Profile(window=1, hop=1))
+        save_network(built(SMALL["mlp"]), tmp_path / name, labels=list("abc"), **windows)
+        return (tmp_path / name / "model.onnx").read_bytes()
+
+    first = save("first")
+    with monkeypatch.context() as patch:
+        patch.delattr("torch.onnx.export")
+        assert save("again") == first
+    monkeypatch.setenv("EARMARK_CACHE", str(tmp_path / "first/model.json/no folder"))
+    assert len(save("uncached")) == len(first)

@@ -32,7 +32,12 @@ SMALL_2017 = {
     "loop.learning_rate": 0.02,
     "validation.every_epochs": 20,
 }
-SMALL_CRNN = {"network.architecture": "{channels=[8,8], units=8}", "crop": 3, "loop.batch": 6}
+SMALL_CRNN = {
+    "network.front_end": "{window=640, hop=640, fft=640, bands=16, high_hz=8000}",
+    "network.architecture": "{channels=[8,8], units=8}",
+    "crop": 3,
+    "loop.batch": 6,
+}
 
 
 def run_page(cli, page, small, before=lambda words: None):

@@ -127,3 +127,22 @@ def test_a_rate_of_false_alarms_holds_on_the_other_half_of_desed(desed):
 def test_a_rate_that_the_audio_is_too_short_to_show_gets_a_note(allowed, is_noted):
     notes = earmark.tune(TRUTH, SCORES, grid="median", false_alarms=allowed).notes
     assert any("already 18 an hour" in note for note in notes) == is_noted
+
+
+@pytest.mark.parametrize("grid", ["wide", "median", "live"])
+def test_the_boxes_of_short_events_fit_them_whatever_rule_is_chosen(grid):
+    rng, scores, rows = np.random.default_rng(0), {}, []
+    for name in "abcd":
+        values = np.zeros((2000, 1))
+        for first in range(20, 1950, 16):
+            first += int(rng.integers(4))
+            values[first : first + 8] = 0.9
+            rows.append((name, first / 100, first / 100 + 0.08, "chirp"))
+        scores[name] = Scores(values + rng.uniform(0, 0.1, values.shape), ["chirp"], hop=0.01)
+    truth = earmark.Events.from_rows(rows)
+
+    def psds(decoder):
+        boxes = decoder.with_threshold(0).decode(scores)
+        return earmark.evaluate(truth, boxes, metrics="psds1")["psds1"].value
+
+    assert psds(earmark.tune(truth, scores, grid=grid).decoder) > 0.95 > 0.2 > psds(Decoder())

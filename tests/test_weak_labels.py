@@ -59,7 +59,7 @@ def iou_f1(truth, found):
 def test_dense_syllables_are_learnt_from_tags_with_no_settings(cli):
     tagged({f"{seed}.wav": song(seed) for seed in range(120)})
     status, out, err = cli("train", "data", "-o", "model", "--steps", 50, "--set", "crop=1")
-    assert status == 0 and "were located" in err and "frames of 10 ms" in err
+    assert status == 0 and "were located" in err and "frames of 20 ms" in err
     assert "tagging_f1" in out and "event_f1" not in out  # Located times are no reference.
     sound, rows = song(999, 20)
     truth = Events.from_rows([("audio", *row) for row in rows])

@@ -113,7 +113,7 @@ def _graph(network: Network, weights: bytes, window: int) -> bytes:
         if window not in graphs:
             graphs[window] = _trace(network, weights, window)
         return graphs[window]
-    if (path := _cached_graph(network, window)).is_file():
+    if (path := _cached_graph(network.settings, weights, window)).is_file():
         return path.read_bytes()
     graph = _trace(network, weights, window)
     with suppress(EarmarkError), replacing(path) as draft:  # The cache may be read-only.
@@ -121,11 +121,10 @@ def _graph(network: Network, weights: bytes, window: int) -> bytes:
     return graph
 
 
-def _cached_graph(network: Network, window: int) -> Path:
+def _cached_graph(settings: NetworkSettings, weights: bytes, window: int) -> Path:
     """Networks of one shape share a file, for as long as the code that traces them is the same."""
     code = torch.__version__, *map(digest, sorted(Path(__file__).parent.glob("*.py")))
-    labels = network.head.out_features if network.head else 0
-    shape = network.settings, labels, None if network.settings.variable_length else window
+    shape = settings, weights_header(weights), None if settings.variable_length else window
     name = hashlib.sha256(repr((code, shape)).encode()).hexdigest()[:32]
     return cache_folder() / "graphs" / f"{name}.onnx"
 

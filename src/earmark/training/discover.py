@@ -319,8 +319,7 @@ def _folders_of_clips(data: Path, files: dict[str, Path]) -> SourceManifest:
 # weights still apply. With finer frames it hears a sound slowed down, and at a higher sample rate
 # it hears it lower.
 
-FRAMES_PER_EVENT = 8  # Frames get shorter until the shortest class spans about this many.
-MOST_FRAMES_PER_EVENT = 100  # They get longer only for events that would still span this many.
+MOST_FRAMES_PER_EVENT = 100  # Frames get longer only for events that would still span this many.
 LEAST_HOP = 16  # Samples.
 LONGEST_WEAK_CROP = 30.0  # Seconds.
 
@@ -370,7 +369,8 @@ def _fit_network(
             raise EarmarkError("Your own network sets its frame and sample_rate by itself.")
         return start
     rate = recipe.sample_rate or _fit_rate(start.sample_rate, _highest_frequency(sources))
-    frame = recipe.frame or _fit_frame(start.frame_samples / start.sample_rate, sources)
+    usual = start.frame_samples / start.sample_rate
+    frame = recipe.frame or _fit_frame(usual, recipe.frames_per_event, sources)
     mel = start.front_end
     hop = max(LEAST_HOP, 2 * round(frame * rate / start.architecture.stride / 2))
     window = mel.window
@@ -394,7 +394,7 @@ def _fit_network(
     return replace(start, sample_rate=rate, front_end=front_end)
 
 
-def _fit_frame(usual: float, sources: Sequence[SourceManifest]) -> float:
+def _fit_frame(usual: float, per_event: float, sources: Sequence[SourceManifest]) -> float:
     """A frame length for the class with the shortest events, in octaves from the usual one."""
     lengths = defaultdict(list)
     for source in sources:
@@ -405,7 +405,7 @@ def _fit_frame(usual: float, sources: Sequence[SourceManifest]) -> float:
     if not lengths:
         return usual
     shortest = min(float(np.median(of_class)) for of_class in lengths.values())
-    finer = min(0, round(math.log2(shortest / FRAMES_PER_EVENT / usual)))
+    finer = min(0, round(math.log2(shortest / per_event / usual)))
     coarser = min(2, max(0, math.floor(math.log2(shortest / MOST_FRAMES_PER_EVENT / usual))))
     return usual * 2 ** (finer + coarser)
 

@@ -183,6 +183,9 @@ class Recipe(Settings):
     # Without a `network`, the starting model's is fitted to the data. These two overrule that.
     frame: float | None = Field(None, gt=0, le=10)
     sample_rate: int | None = Field(None, ge=1000, le=10_000_000)
+    # Fitted frames get shorter until the shortest class spans about so many. With more, a step
+    # covers less audio and the network sees less around each event, and it makes more mistakes.
+    frames_per_event: float = Field(5.0, ge=1, le=100)
 
     crop: float | None = Field(None, gt=0, le=600)  # Seconds. By default those of `scenes`.
     minutes: Positive | None = None  # For the whole run.

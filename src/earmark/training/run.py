@@ -139,8 +139,7 @@ def run(
 
 def _located(source: SourceManifest, given: Recipe, output: Path) -> list[SourceManifest]:
     """Weak labels get times, except in a stopped run of a release that gave them none."""
-    is_earlier = _is_stopped(output) and RunRecord.load(output / RUN).format_version == 1
-    if is_earlier or not source.is_weak:
+    if _is_of_version_1(output) or not source.is_weak:
         return [source]
     from earmark.training.locating import with_times  # No other run needs SciPy's filters.
 
@@ -159,6 +158,8 @@ def _with_defaults(
 ) -> tuple[Recipe, Start]:
     """The recipe with what it leaves open filled in, and what the network starts from."""
     name = given.start_from or ("none" if "network" in settings else "builtin")
+    if _is_of_version_1(output):  # It keeps the frames that it began with.
+        settings = {**settings, "frames_per_event": 8}
     start: Start
     if start := own_network(name, data, module):
         settings = settings_for_own(settings, start, sources, gpu, is_module=module is not None)
@@ -252,7 +253,7 @@ class RunRecord(StoredSettings):
 
     newest_format = 2
 
-    format_version: Literal[1, 2] = 2  # In 1, other rules chose what was held out.
+    format_version: Literal[1, 2] = 2  # In 1, other rules chose frames and held-out data.
     settings: dict[str, Any]  # As given, without the defaults or private paths.
     seed: int
     data: str = ""  # A checksum of the recordings' names and labels.
@@ -300,6 +301,10 @@ def _hidden(path: str) -> str:
 
 def _is_stopped(output: Path) -> bool:
     return ((output / RUN).parent / CHECKPOINT).exists()
+
+
+def _is_of_version_1(output: Path) -> bool:
+    return _is_stopped(output) and RunRecord.load(output / RUN).format_version == 1
 
 
 def _builtin(output: Path) -> Path:
