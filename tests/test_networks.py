@@ -177,11 +177,10 @@ def test_thop_counts_the_convolutions_of_the_builtin_network():
     assert thop_macs(network, 60) == pytest.approx(count_macs(network), rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("window", "hop", "fft"), [(512, 160, 512), (100, 34, 516), (400, 40, 512)]
-)
+@pytest.mark.parametrize("sizes", [(512, 160, 512), (100, 34, 516), (400, 40, 512)])
 @pytest.mark.parametrize("phase_length", [1, 10**6])
-def test_any_front_end_equals_an_fft(monkeypatch, window, hop, fft, phase_length):
+def test_any_front_end_equals_an_fft(monkeypatch, sizes, phase_length):
+    window, hop, fft = sizes
     monkeypatch.setattr("earmark.networks.frontend._LONG_PHASE", phase_length)
     settings = MelSettings(window, hop, fft, gain=1, bands=20, first_bin=0, high_hz=8000)
     sound = np.pad(SOUND[0].numpy().astype(float), (window - hop) // 2, "edge")

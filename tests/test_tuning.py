@@ -133,12 +133,10 @@ def test_a_rate_that_the_audio_is_too_short_to_show_gets_a_note(allowed, is_note
 def test_the_boxes_of_short_events_fit_them_whatever_rule_is_chosen(grid):
     rng, scores, rows = np.random.default_rng(0), {}, []
     for name in "abcd":
-        values = np.zeros((2000, 1))
-        for first in range(20, 1950, 16):
-            first += int(rng.integers(4))
-            values[first : first + 8] = 0.9
-            rows.append((name, first / 100, first / 100 + 0.08, "chirp"))
-        scores[name] = Scores(values + rng.uniform(0, 0.1, values.shape), ["chirp"], hop=0.01)
+        centres = np.arange(100, 1950, 100) + rng.integers(20, size=19)
+        rows += [(name, (centre - 4) / 100, (centre + 4) / 100, "chirp") for centre in centres]
+        distance = np.abs(np.arange(2000)[:, None] + 0.5 - centres).min(axis=1, keepdims=True)
+        scores[name] = Scores(1 / (1 + np.exp(distance - 4)), ["chirp"], hop=0.01)
     truth = earmark.Events.from_rows(rows)
 
     def psds(decoder):

@@ -250,7 +250,7 @@ class Model:
             model.threads = model.runtime.concurrency
         for logits, edges in model._stretches(audio, model._logits):
             values = 1 / (1 + np.exp(-logits.clip(-80, 80)))
-            yield Scores(values.astype(np.float32), self.labels, edges=edges)
+            yield Scores(values.astype(np.float32, copy=False), self.labels, edges=edges)
 
     def embed(
         self, audio: Audio, sample_rate: int | None = None, *, channel: int | None = None

@@ -86,7 +86,9 @@ def stitch(
             yield total[:hop] / weight[:hop], False
         total_before, weight_before = total[hop:], weight[hop:]
         overlap = len(total_before)
-        weight = weights[: len(window)].copy() if mode == "mean" else np.ones((len(window), 1))
+        weight = weights[: len(window)].astype(window.dtype)
+        if mode == "max":
+            weight[:] = 1
         total = window * weight
         if overlap and mode == "mean":
             total[:overlap] += total_before

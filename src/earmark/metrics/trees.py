@@ -273,6 +273,8 @@ def _grow(
     for r in range(len(first) - 1):
         for c in range(len(columns)):
             top, end, column = 0, first[r + 1], columns[c]
+            if end == first[r] or values[first[r] : end, column].max() < floor:
+                continue
             for frame in range(first[r], end + 1):
                 value = -np.inf
                 if frame < end and values[frame, column] >= floor:

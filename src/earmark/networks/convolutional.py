@@ -85,7 +85,7 @@ class ConvNet(nn.Module):
 
         It gives (batch, width, 1, frames).
         """
-        return self.dropout(self.collapse(self.spectral(mel.transpose(1, 2)[:, None])))
+        return self.dropout(self.collapse(self.spectral(mel.transpose(1, 2).unsqueeze(1))))
 
     def in_context(self, x: Tensor) -> Tensor:
         for block in self.temporal:

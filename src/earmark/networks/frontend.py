@@ -106,7 +106,7 @@ class LogMel(nn.Module):
     def energies(self, samples: Tensor) -> Tensor:
         """Compute the mel bands before the logarithm."""
         with torch.autocast(samples.device.type, enabled=False):
-            by_phase = self._transformed_phases(samples[:, None])
+            by_phase = self._transformed_phases(samples.unsqueeze(1))
             rows = by_phase.reshape(samples.shape[0], 2 * self.phases, -1)
             real, imaginary = self.across[0] @ rows, self.across[1] @ rows
             power = real * real + imaginary * imaginary
