@@ -1,9 +1,8 @@
-"""Every command and its Python call, on 1, 10 and 100 minutes of scenes with five labels.
+"""Every command and its Python call, on 10 and on 100 minutes of audio.
 
-    python benchmarks/commands.py [PEER_PYTHON]
+    python benchmarks/commands.py
 
-PEER_PYTHON has `sed_scores_eval`, as in `metrics.py`. Jobs without a peer have the audio's length
-as their baseline, and `detect` also YAMNet's stated 250 times real time.
+The baseline is the audio's own length. That is scenes with five labels, or one long file.
 """
 
 import contextlib
@@ -16,18 +15,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from common import DATA, EARMARK, run, timed, write_wav
+from learning_data import as_tags
 
 import earmark
 
 LABELS = "cat,dog,rooster,siren,speech"
-MINUTES = (1, 10, 100)
-YAMNET_SPEED = 250
+MINUTES = (10, 100)
 BANK, BEDS = ((DATA / "audio" / name).resolve() for name in ("bank", "backgrounds"))
-PEER = sys.argv[1:] and [
-    Path(sys.argv[1]).absolute(),
-    Path(__file__).resolve().with_name("peer.py"),
-]
-PEER_ROW = "`sed_scores_eval`, the same job"
 logging.getLogger("earmark").addHandler(logging.NullHandler())
 
 
@@ -45,7 +39,18 @@ def jobs(minutes):
     yield "`detect`, one file", "detect long/a.wav", lambda: earmark.detect("long/a.wav")
     yield "`detect`, clips of 10 s", "detect a/audio -o e.tsv", lambda: earmark.detect("a/audio")
     yield "`detect --scores`", f"detect a/audio --labels {LABELS} --scores s", None
-    yield "`listen`", "listen -", None
+    events = earmark.detect("long/a.wav", labels="crow")
+    events.select(slice(5)).write("crows.tsv")
+    yield (
+        "`find`, the first pass",
+        "find long/a.wav --like crows.tsv",
+        lambda: (shutil.rmtree("cache/features"), earmark.find("long/a.wav", like="crows.tsv")),
+    )
+    yield (
+        "`find`, a further round",
+        "find long/a.wav --like crows.tsv --suggest 20",
+        lambda: earmark.find("long/a.wav", like="crows.tsv", suggest=20),
+    )
     yield "`decode`", "decode s", lambda: earmark.Decoder().decode(earmark.read_scores("s"))
     yield (
         "`evaluate`",
@@ -74,6 +79,17 @@ def jobs(minutes):
         f"summary barks.tsv --start {start}",
         lambda: earmark.summarise("barks.tsv", start=start),
     )
+    levels = {"start": start, "audio": "long", "levels": True}
+    yield (
+        "`summary --levels`",
+        f"summary barks.tsv --start {start} --audio long --levels",
+        lambda: earmark.summarise("barks.tsv", **levels),
+    )
+    yield (
+        "`summary`, a diary with levels",
+        f"summary barks.tsv --start {start} --audio long --levels -o diary.html",
+        lambda: earmark.write_diary("barks.tsv", "diary.html", **levels),
+    )
     yield "`clips`", "clips a/audio e.tsv -o clips", None
     yield (
         "`report`",
@@ -85,39 +101,52 @@ def jobs(minutes):
         "train a -o m --steps 10",
         lambda: earmark.train("a", "made", steps=10),
     )
-    yield "`models export`", "models export m -o m.onnx", None
+    yield (
+        "`train` with teachers",
+        ["train", "a", "-o", "student", "--steps", 10, "--set", 'teachers=["m"]'],
+        lambda: earmark.train("a", "made", steps=10, settings={"teachers": ["m"]}),
+    )
+    run(*EARMARK, "models", "export", "m", "-o", "m.onnx")
+    run(*EARMARK, "models", "import", "onnx", "m.onnx", "-o", "own")
+    yield (
+        "`detect` with an ONNX file of one's own",
+        "detect long/a.wav --model own",
+        lambda: earmark.detect("long/a.wav", model="own"),
+    )
+    yield (
+        "`train` a head on it",
+        "train a -o head --steps 10 --start-from own",
+        lambda: earmark.train("a", "made", steps=10, start_from="own"),
+    )
+    as_tags(earmark.read_events(truth)).write(truth, overwrite=True)
+    yield (
+        "`train` on tags",
+        "train a -o weak --steps 10",
+        lambda: earmark.train("a", "made", steps=10),
+    )
 
 
 def timings(minutes):
     """Each job's name, with the seconds of its command and of its call."""
     for name, arguments, call in jobs(minutes):
         words = arguments.split() if isinstance(arguments, str) else arguments
-        with Path("long/a.wav" if "listen" in words else os.devnull).open("rb") as stdin:
-            command = run(*EARMARK, *words, stdin=stdin)[0]
+        command = run(*EARMARK, *words)[0]
         seconds = None
         for _ in range(bool(call) * (2 if minutes == MINUTES[0] else 1)):  # The first also imports.
             seconds = timed(call, 1)
             shutil.rmtree("made", ignore_errors=True)
+        print(f"{name}, {minutes} min: {command:.2f} s, {seconds or 0:.2f} s", file=sys.stderr)
         yield name, (command, seconds)
-        if PEER and words[0] == "evaluate":
-            lengths = "".join(f"{path.name}\t10\n" for path in Path("a/audio").iterdir())
-            Path("d.tsv").write_text(f"filename\tduration\n{lengths}")
-            yield PEER_ROW, (run(*PEER, "a/events.tsv", "s", "d.tsv", "psds1")[0], None)
 
 
 rows = defaultdict(list)
 for minutes in MINUTES:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ["EARMARK_CACHE"] = f"{folder}/cache"
         for name, pair in timings(minutes):
-            rows[name].append(pair)
+            rows[name] += [f"{60 * minutes / seconds:,.0f}" if seconds else "" for seconds in pair]
 
-print("| Seconds: command, call |", " | ".join(f"{m} min" for m in MINUTES), "| Times real time |")
-print("|---" * (len(MINUTES) + 2) + "|")
-for name, times in rows.items():
-    cells = [", ".join(f"{seconds:.2f}" for seconds in pair if seconds) for pair in times]
-    print(f"| {name} |", " | ".join(cells), f"| {60 * MINUTES[-1] / times[-1][0]:,.0f} |")
-largest = {name: times[-1][0] for name, times in rows.items()}
-speed = 60 * MINUTES[-1] / largest["`detect`, one file"]
-print(f"\ndetect is {speed / YAMNET_SPEED:.1f} times as fast as YAMNet's stated figure.")
-if PEER:
-    print(f"evaluate is {largest[PEER_ROW] / largest['`evaluate`']:.1f} times as fast as the peer.")
+print("| Times real time |", " | ".join(f"Command, {m} min | Call, {m} min" for m in MINUTES), "|")
+print("|---" * (2 * len(MINUTES) + 1) + "|")
+for name, cells in rows.items():
+    print(f"| {name} |", " | ".join(cells), "|")

@@ -14,6 +14,8 @@ from earmark.audio import read_audio
 
 EARMARK = [sys.executable, "-m", "earmark"]
 EXAMPLE = Path(__file__).parent.parent / "examples/example.flac"
+# A Python that has release 0.3.0, with the train extra and a PyAV before 17.
+EARLIER = [os.environ.get("EARLIER_PYTHON", "python"), "-m", "earmark"]
 DATA = Path(os.environ.get("EARMARK_TEST_DATA", Path(__file__).parent.parent.parent / "shared"))
 
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.
@@ -40,6 +42,12 @@ def run(*command, repeats=1, stdin=None):
         results.append(list(map(float, done.stdout.split())))
     scale = 1e6 if sys.platform == "darwin" else 1e6 / 1024
     return median(s for s, _ in results), max(m for _, m in results) / scale
+
+
+def in_turn(*commands, repeats=5):
+    """Each command's median seconds. They take turns, so a slow minute slows them all."""
+    rounds = [[run(*command)[0] for command in commands] for _ in range(repeats)]
+    return list(map(median, zip(*rounds, strict=True)))
 
 
 def timed(call, repeats=5):

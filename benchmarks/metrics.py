@@ -5,13 +5,15 @@ python benchmarks/metrics.py peer/bin/python
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from common import DATA, EARMARK, run, timed
+import numpy as np
+from common import DATA, EARMARK, in_turn, run, timed
 
 import earmark
 
@@ -23,6 +25,20 @@ SEBBS_SECONDS, ITS_PSDS1_SECONDS = 3.8, 2.8
 
 def report(name, ours, theirs):
     print(f"{name:44} {ours:9.5f} s against {theirs:7.2f} s {theirs / ours:7.1f}x", flush=True)
+
+
+def few_clips(truth, scores, lengths, folder):
+    """The reference, scores and durations of 30 clips. The peer needs every class among them."""
+    rng, chosen = np.random.default_rng(0), truth.select(slice(0))
+    while len(set(chosen.label)) < len(truth.labels):
+        chosen = truth.within(set(rng.choice(truth.recordings, 30, replace=False)))
+    (folder / "scores").mkdir(parents=True)
+    for name in chosen.recordings:
+        shutil.copy(scores / Path(name).with_suffix(".tsv"), folder / "scores")
+    chosen.write(folder / "reference.tsv")
+    rows = "".join(f"{name}\t{lengths[name]}\n" for name in chosen.recordings)
+    (folder / "durations.tsv").write_text(f"filename\tduration\n{rows}")
+    return folder / "reference.tsv", folder / "scores", folder / "durations.tsv"
 
 
 with tempfile.TemporaryDirectory() as temporary:
@@ -48,8 +64,11 @@ with tempfile.TemporaryDirectory() as temporary:
 
     files = [reference, scores, "--durations", durations]
     for names in (METRICS[:1], METRICS):
-        ours, _ = run(*EARMARK, "evaluate", *files, "--metrics", ",".join(names), repeats=5)
-        report(f"command, {len(names)} metric(s)", ours, run(*peer, *names)[0])
+        command = [*EARMARK, "evaluate", *files, "--metrics", ",".join(names)]
+        report(f"command, {len(names)} metric(s)", *in_turn(command, [*peer, *names], repeats=3))
+    few = few_clips(inputs[0], scores, lengths, Path(temporary) / "few")
+    command = [*EARMARK, "evaluate", *few[:2], "--durations", few[2], "--metrics", "psds1"]
+    report("command, 30 clips", *in_turn(command, [*peer[:2], *few, "psds1"], repeats=9))
 
     tune = [*EARMARK, "tune", *files, "-o", Path(temporary) / "decoder.json"]
     ours, _ = run(*tune, "--grid", "standard", repeats=5)

@@ -2,7 +2,8 @@
 
     python benchmarks/models.py [NAME...]
 
-The baseline is stated, not measured here: the authors' code on two cores, for a 10 s window.
+The baseline is the same network in plain PyTorch, a window at a time, as the authors run theirs. It
+has no time for starting up, reading or decoding. Their own code's stated time is shown too.
 """
 
 import subprocess
@@ -12,10 +13,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from common import DATA, EARMARK, run, timed, write_wav
 
 import earmark
 from earmark.detection.catalogue import PUBLISHED
+from earmark.networks.export import load_network
 
 AUTHORS_MS = {"frame-mn06": 38, "frame-mn10": 53, "fmn10-tf": 59, "atst-f": 348, "beats": 761}
 WINDOWS = 119  # At a hop of 5 s.
@@ -23,10 +26,8 @@ WINDOWS = 119  # At a hop of 5 s.
 
 def report(name, seconds, note=""):
     ours = 1000 * seconds / WINDOWS
-    print(
-        f"{name:28} {ours:6.1f} ms a window {AUTHORS_MS[name.split()[0]] / ours:5.2f}x {note}",
-        flush=True,
-    )
+    ratios = f"{plain / ours:5.2f}x PyTorch, {AUTHORS_MS[name.split()[0]] / ours:5.2f}x as stated"
+    print(f"{name:22} {ours:6.1f} ms a window, {ratios} {note}", flush=True)
 
 
 with tempfile.TemporaryDirectory() as temporary:
@@ -38,6 +39,9 @@ with tempfile.TemporaryDirectory() as temporary:
         subprocess.run([sys.executable, *seeded], check=True)
         run(*EARMARK, "models", "import", name, folder / "a.pt", "-o", model := folder / name)
         is_large = PUBLISHED[name].macs > 1e10
+        with torch.inference_mode():
+            network = partial(load_network(model), torch.randn(1, 160_000))
+            plain = 1000 * timed(network, 7 if is_large else 41)
         report(
             f"{name} call",
             timed(partial(earmark.load_model(model).score, audio), 1 if is_large else 3),

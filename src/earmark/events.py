@@ -36,12 +36,17 @@ def microseconds(seconds: ArrayLike) -> np.ndarray:
     return np.rint(np.asarray(seconds, np.float64) * SECOND).astype(np.int64)
 
 
+def are_times(onset: Any, offset: Any) -> Any:
+    """Whether an event can have this onset and offset. They are numbers, or arrays of them."""
+    return (onset >= 0) & (onset <= offset) & (offset <= LONGEST_SECONDS)
+
+
 def format_seconds(seconds: float) -> str:
     """Write three decimals, or up to six where they are needed. NaN becomes empty text."""
-    if math.isnan(seconds):
-        return ""
     text = f"{seconds:.6f}"
-    return text[:-3] + text[-3:].rstrip("0")
+    if text.endswith("000"):
+        return text[:-3]
+    return "" if math.isnan(seconds) else text.rstrip("0")
 
 
 def format_value(value: Any) -> str:
@@ -124,7 +129,7 @@ class Events:
         if any(len(column) != len(self) for column in columns):
             raise EarmarkError("The columns of an event table must be equally long.")
         weak = np.isnan(self.onset) & np.isnan(self.offset)
-        timed = (self.onset >= 0) & (self.onset <= self.offset) & (self.offset <= LONGEST_SECONDS)
+        timed = are_times(self.onset, self.offset)
         if not (weak | timed).all():
             row = int(np.argmin(weak | timed))
             raise EarmarkError(

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import batched, chain, islice
 from operator import itemgetter
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from earmark.errors import EarmarkError
+from earmark.events import are_times
 from earmark.formats.columns import UNITS, Layout
 from earmark.formats.text import (
     BLANKS,
@@ -82,13 +83,18 @@ def _is_furniture(cells: list[str], layout: Layout) -> bool:
         cells == layout.header or {"", "-"}.issuperset(cells) or _stated_units(cells, layout)
     ):
         return True
-    if not _SUMMARY.fullmatch(cells[0]) or has_audio_suffix(cells[0]):
+    if not _sums_up(cells[0]):
         return False
     # A label or a recording may be called "#3" or "total".
     if layout.columns.get("label") == 0:
         return not any(cells[1:])
     has_label = cell_at(cells, layout.columns.get("label"))
     return layout.columns.get("onset") == 0 or not has_label
+
+
+@lru_cache(maxsize=256)  # A recording's name comes again and again.
+def _sums_up(cell: str) -> bool:
+    return bool(_SUMMARY.fullmatch(cell)) and not has_audio_suffix(cell)
 
 
 def _is_remark(cells: list[str]) -> bool:
@@ -143,7 +149,7 @@ class Records:
 
 def to_records(rows: Iterable[Row], layout: Layout, into: Collector, unit: str = "line") -> Records:
     at = layout.columns | {name: c for name, c in layout.others.items() if name in NUMERIC_COLUMNS}
-    carried = {role: at[role] for role in ("annotator", "channel") if role in at}
+    carried: dict[str, int] = {role: at[role] for role in ("annotator", "channel") if role in at}
     carried |= {name: c for name, c in layout.others.items() if name not in NUMERIC_COLUMNS}
     numeric = {column for role, column in at.items() if role in _NUMBERS}
     texts: dict[int, list[str]] = {column: [] for column in (*at.values(), *carried.values())}
@@ -228,7 +234,7 @@ def add_records(records: Records, layout: Layout, separator: str, into: Collecto
     onset, offset = _times(values, len(records))
     # Without onsets, a length is that of the recording.
     durations = None if "onset" in layout.columns else values.get("length")
-    labels = list(_checked_labels(records, onset, offset, durations, faults, layout.blanks, into))
+    labels = _checked_labels(records, onset, offset, durations, faults, layout.blanks, into)
 
     if "threshold" in values:
         stated = values["threshold"][records.field("verdict") != "reviewed"]
@@ -252,21 +258,22 @@ def _checked_labels(
     faults: dict[int, str],
     blanks: frozenset[str],
     into: Collector,
-) -> Iterator[tuple[str, ...]]:
+) -> list[tuple[str, ...]]:
     """Each row's labels, or none if it is no event. What else it says goes to the collector."""
-    places, is_unnamed = records.places, not any(records.labels)
-    verdicts, annotators = records.field("verdict"), records.carried.get("annotator")
-    rows = records.fields["recording"], map(float, onsets), map(float, offsets), records.labels
-    for row, (recording, onset, offset, labels) in enumerate(zip(*rows, strict=True)):
-        place = places[row]
+    recordings, annotators = records.fields["recording"], records.carried.get("annotator")
+    is_reviewed, has_labels = records.field("verdict") == "reviewed", records.labels.astype(bool)
+    is_unnamed = not has_labels.any()
+
+    def checked(row: int) -> tuple[str, ...]:
+        place, recording, labels = records.places[row], recordings[row], records.labels[row]
+        onset, offset = float(onsets[row]), float(offsets[row])
         if row in faults or not recording:
             fault = faults.get(row, "the file name is empty. Fill it in on every row.")
             into.complain(place, fault)
-            yield ()
-            continue
+            return ()
         if durations is not None:
             into.cover(place, recording, float(durations[row]))
-        if verdicts[row] == "reviewed":
+        if is_reviewed[row]:
             if any(label.lower() not in BLANKS for label in labels):
                 into.complain(place, "a reviewed stretch is about every label. Clear its label.")
             into.add_reviewed(place, recording, onset, offset)
@@ -278,9 +285,18 @@ def _checked_labels(
         elif not labels:
             into.complain(place, "the event has no label. Give it one, or delete the row.")
         if not labels:
-            into.cover(place, recording)
             into.heard_by(recording, None if annotators is None else annotators[row])
-        yield labels if labels and into.has_good_times(place, recording, onset, offset) else ()
+        return labels if labels and into.has_good_times(place, recording, onset, offset) else ()
+
+    for recording in filter(None, dict.fromkeys(recordings)):
+        into.cover("", recording)
+    # Most rows are plain events, which need no closer look.
+    is_plain = are_times(onsets, offsets) & has_labels & (recordings != "") & ~is_reviewed
+    is_plain[list(faults)] = False
+    found = records.labels.tolist()
+    for row in np.flatnonzero(~is_plain).tolist():
+        found[row] = checked(row)
+    return found
 
 
 def _numbers(records: Records, layout: Layout) -> tuple[Columns, dict[int, str]]:

@@ -1,6 +1,7 @@
 """Plain tables of events, such as DCASE's, AudioSet's and people's own, and Earmark's JSON."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -9,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
-from itertools import chain, islice
+from functools import lru_cache, partial
+from itertools import batched, chain, islice
 from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
@@ -241,26 +243,38 @@ def silent_annotators(events: Events, recording: str, rows: list[int]) -> list[s
 def write(events: Events, file: TextIO, separator: str = "\t", header: bool = True) -> None:
     """The DCASE table. A recording without events gets a row with only its name."""
     events = with_reviewed_rows(events)
-    text = protected if separator == "," else str
+    text = lru_cache(4096)(partial(_written, separator))
     by_recording = events.rows_by_recording()
-    ordered = events.select(list(chain.from_iterable(by_recording.values())))
+    order = np.fromiter(chain.from_iterable(by_recording.values()), int)
     table: dict[str, Iterable[str]] = {
-        "filename": map(text, ordered.recording),
-        "onset": map(format_seconds, map(float, ordered.onset)),
-        "offset": map(format_seconds, map(float, ordered.offset)),
-        "event_label": map(text, ordered.label),
+        "filename": map(text, events.recording[order]),
+        "onset": map(format_seconds, events.onset[order].tolist()),
+        "offset": map(format_seconds, events.offset[order].tolist()),
+        "event_label": map(text, events.label[order]),
     }
-    for name, column in further_columns(ordered).items():
-        table[name] = (text(v) if isinstance(v, str) else format_value(v) for v in column)
+    for name, column in further_columns(events).items():
+        values = map(column.__getitem__, order)
+        table[name] = (format_value(v) if isinstance(v, float) else text(str(v)) for v in values)
     cells = zip(*table.values(), strict=True)
-    writer = csv.writer(file, delimiter=separator, lineterminator="\n")
     if header:
-        writer.writerow(map(text, table))
+        _write_rows([map(text, table)], separator, file)
     for recording, rows in by_recording.items():
-        writer.writerows(islice(cells, len(rows)))
+        _write_rows(islice(cells, len(rows)), separator, file)
         for who in silent_annotators(events, recording, rows):
             given = {"filename": text(recording), "annotator": text(who)}
-            writer.writerow(given.get(name, "") for name in table)
+            _write_rows([[given.get(name, "") for name in table]], separator, file)
+
+
+def _written(separator: str, text: str) -> str:
+    """A cell with the quotation marks that it needs. Names repeat, so each is quoted only once."""
+    cell = protected(text) if separator == "," else text
+    csv.writer(row := io.StringIO(), delimiter=separator, lineterminator="\n").writerow([cell, ""])
+    return row.getvalue().removesuffix(f"{separator}\n")
+
+
+def _write_rows(rows: Iterable[Iterable[str]], separator: str, file: TextIO) -> None:
+    for part in batched(map(separator.join, rows), 1000, strict=False):
+        file.write("\n".join(part) + "\n")
 
 
 # Earmark's own JSON: the table that keeps every fact, and the lines that `listen` prints.

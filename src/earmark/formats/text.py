@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from earmark.errors import EarmarkError, some
-from earmark.events import LONGEST_SECONDS, Events
+from earmark.events import LONGEST_SECONDS, Events, are_times
 from earmark.names import folded
 
 LARGEST_FILE = 500_000_000
@@ -329,7 +329,7 @@ class Collector:
 
     def has_good_times(self, place: str, recording: str, onset: float, offset: float) -> bool:
         self.durations.setdefault(recording, None)
-        if 0 <= onset <= offset <= LONGEST_SECONDS or (math.isnan(onset) and math.isnan(offset)):
+        if are_times(onset, offset) or (math.isnan(onset) and math.isnan(offset)):
             return True
         if math.isnan(onset) or math.isnan(offset):
             self.complain(place, "only one of onset and offset is given. Give both, or neither.")
