@@ -267,7 +267,7 @@ def _checked_labels(
     def checked(row: int) -> tuple[str, ...]:
         place, recording, labels = records.places[row], recordings[row], records.labels[row]
         onset, offset = float(onsets[row]), float(offsets[row])
-        if row in faults or not recording:
+        if not is_whole[row]:
             fault = faults.get(row, "the file name is empty. Fill it in on every row.")
             into.complain(place, fault)
             return ()
@@ -288,11 +288,12 @@ def _checked_labels(
             into.heard_by(recording, None if annotators is None else annotators[row])
         return labels if labels and into.has_good_times(place, recording, onset, offset) else ()
 
-    for recording in filter(None, dict.fromkeys(recordings)):
+    is_whole = recordings != ""
+    is_whole[list(faults)] = False
+    for recording in dict.fromkeys(recordings[is_whole]):
         into.cover("", recording)
     # Most rows are plain events, which need no closer look.
-    is_plain = are_times(onsets, offsets) & has_labels & (recordings != "") & ~is_reviewed
-    is_plain[list(faults)] = False
+    is_plain = is_whole & has_labels & ~is_reviewed & are_times(onsets, offsets)
     found = records.labels.tolist()
     for row in np.flatnonzero(~is_plain).tolist():
         found[row] = checked(row)

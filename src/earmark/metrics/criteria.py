@@ -369,9 +369,9 @@ def _follow(
     order = np.argsort(ends, kind="stable")
     neighbours = np.concatenate([event + rows, row])[order]
     first = np.searchsorted(ends[order], np.arange(rows + events + 1))
-    # A search stays among events that are linked, which are few unless some have many links.
-    most_links = np.diff(first).max(initial=0)
-    run = quickest(_augment, len(steps) * min(len(neighbours), 5 + most_links**2))
+    links = np.diff(first)  # A search gets further only through a detection that has several.
+    longest_search = min(len(neighbours), links.max(initial=0) * (1 + (links[:rows] > 1).sum()))
+    run = quickest(_augment, len(steps) * (5 + int(longest_search)))
     return run(first, neighbours, np.arange(rows + events) >= rows, steps)
 
 

@@ -395,30 +395,34 @@ class Exporter:
         manifest = self.export(network)
         export_seconds = time.time() - began
 
-        def trial(clips: int) -> tuple[float, bool]:
-            """The seconds that so many clips take, and whether they give figures."""
-            self.most_clips, began = clips, time.time()
-            has_figures = bool(self.validate(manifest)["figures"])
-            return time.time() - began, has_figures
-
-        total, long_enough = sum(map(len, self.data.validation_sets)), minutes / 4  # Seconds.
-        few = min(total, 2)
         compile_every_loop()  # Now, and not after the time is shared out.
-        seconds, has_figures = trial(few)
-        while not (has_figures or seconds > long_enough or few == total):
-            few = min(total, 3 * few)
-            seconds, has_figures = trial(few)
-        if has_figures:  # That time included loading the metrics.
-            seconds, _ = trial(few)
-        # A second size tells the cost of a clip from the costs that do not grow with the audio.
-        more = min(total, 3 * few)
-        longer = trial(more)[0] if more > few else seconds
-        per_clip = max((longer - seconds) / max(1, more - few), longer / max(1, more) / 4)
+        has_figures = False
+
+        def trial(clips: int) -> float:
+            """The seconds that so many clips take. The first figures also load the metrics."""
+            nonlocal has_figures
+            self.most_clips, began = clips, time.time()
+            if self.validate(manifest)["figures"] and not has_figures:
+                has_figures = True
+                return trial(clips)
+            return time.time() - began
+
+        # Trials grow while they take under a second for each of the run's minutes.
+        total = sum(map(len, self.data.validation_sets))
+        tried = min(total, 2)
+        seconds = trial(tried)
+        per_clip, is_measured = seconds / max(1, tried), False
+        while seconds < minutes and tried < total and not is_measured:
+            fewer, shorter, is_measured = tried, seconds, has_figures
+            tried = min(total, 3 * tried)
+            seconds = trial(tried)
+            # The difference leaves out the costs that do not grow with the audio.
+            per_clip = max((seconds - shorter) / (tried - fewer), seconds / tried / 4)
 
         affordable = int(60 * minutes * VALIDATION_SHARE / per_clip)
-        self.most_clips = max(more, min(total, affordable))
+        self.most_clips = max(tried, min(total, affordable))
         if self.most_clips < total:
             log.info("There is time for %d of the %d held-out clips.", self.most_clips, total)
-        validation_seconds = longer + per_clip * (self.most_clips - more)
+        validation_seconds = seconds + per_clip * (self.most_clips - tried)
         # A trained network's decoder may also need cross-validating.
         return export_seconds + 1.5 * validation_seconds + SPARE_SECONDS
