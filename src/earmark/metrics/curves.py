@@ -31,6 +31,7 @@ IN_MEMORY = 1 << 28  # Bytes. A larger CountStore goes to a temporary file.
 _ROW = np.dtype([("score", "f8"), ("clip", "i4"), ("kind", "i4"), ("amount", "i4")])
 _STEPS_AT_A_TIME = 1 << 22  # Of PSDS's staircases, over all rows of weights.
 _SAMPLED = 20_000  # Scores from which a long clip's quantiles are guessed.
+_LONG = 500  # Frames. A shorter clip is quicker to score than to simplify.
 
 
 class Weights:
@@ -534,7 +535,7 @@ class Pruning:
             over = batch.events.score >= self._floors[batch.events.clip_class % batch.class_count]
             return replace(batch, events=batch.events.take(np.flatnonzero(over)))
         values = np.where(batch.values >= self._floors[batch.classes], batch.values, -np.inf)
-        for r in np.flatnonzero(np.diff(batch.first) > 8 * (self._allowed + 1)):
+        for r in np.flatnonzero(np.diff(batch.first) > max(_LONG, 8 * (self._allowed + 1))):
             begin, end = batch.first[r : r + 2]
             edges = batch.times[begin + r : end + r + 1]
             indices = batch.clips[r] * batch.class_count + batch.classes
