@@ -261,6 +261,20 @@ def test_a_run_that_release_0_2_stopped_goes_on(cli, data):
     assert_it_is_safe_to_share("model")
 
 
+def test_a_stopped_run_of_version_1_keeps_its_frames(cli, monkeypatch):
+    for index in range(4):
+        sound, events = tones(index, PITCH, length=(0.08, 0.08), share=1)
+        write_audio(f"data/{index}.wav", sound)
+        write(f"data/{index}.txt", lines(events))
+    monkeypatch.setattr(Exporter, "export", lambda *_: sys.exit(9))
+    command = ["train", "data", "--steps", 1, "--set", "crop=0.4", "-o", "model"]
+    assert "frames of 20 ms" in cli(*command).err
+    record = Path("model/training/run.json")
+    write(record, json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
+    err = cli(*command).err
+    assert "frames of 10 ms" in err and "Going on from step 1" in err
+
+
 def test_a_stopped_run_keeps_the_builtin_model_that_it_began_with(cli, data, monkeypatch):
     command = ["train", "data", "--steps", 2, "--set", "loop.frozen=['backbone']", "-o", "model"]
     with monkeypatch.context() as patch:

@@ -308,6 +308,8 @@ def test_the_rate_and_frames_suit_the_sounds(rate, hertz, length, chosen):
     network = Recipe.parse(settings, "test").network
     assert (network.sample_rate, network.frame_samples / network.sample_rate) == chosen
     assert settings["crop"] == pytest.approx(200 * chosen[1])
+    boxes = Recipe.parse(settings, "test").validation.plain.with_threshold(0)
+    assert boxes.labels["x"].length == pytest.approx(min(0.5, length / 2))
 
 
 @pytest.fixture(scope="module")
