@@ -24,8 +24,11 @@ AUTHORS_MS = {"frame-mn06": 38, "frame-mn10": 53, "fmn10-tf": 59, "atst-f": 348,
 WINDOWS = 119  # At a hop of 5 s.
 
 
-def report(name, seconds, note=""):
-    ours = 1000 * seconds / WINDOWS
+def report(name, network, job, repeats, note=""):
+    """The job and the baseline take turns, so a slow minute slows both."""
+    with torch.inference_mode():
+        rounds = [(timed(network, 3 * repeats), timed(job, 1) / WINDOWS) for _ in range(repeats)]
+    plain, ours = 1000 * np.median(rounds, axis=0)
     ratios = f"{plain / ours:5.2f}x PyTorch, {AUTHORS_MS[name.split()[0]] / ours:5.2f}x as stated"
     print(f"{name:22} {ours:6.1f} ms a window, {ratios} {note}", flush=True)
 
@@ -39,17 +42,13 @@ with tempfile.TemporaryDirectory() as temporary:
         subprocess.run([sys.executable, *seeded], check=True)
         run(*EARMARK, "models", "import", name, folder / "a.pt", "-o", model := folder / name)
         is_large = PUBLISHED[name].macs > 1e10
-        with torch.inference_mode():
-            network = partial(load_network(model), torch.randn(1, 160_000))
-            plain = 1000 * timed(network, 7 if is_large else 41)
-        report(
-            f"{name} call",
-            timed(partial(earmark.load_model(model).score, audio), 1 if is_large else 3),
-        )
+        network = partial(load_network(model), torch.randn(1, 160_000))
+        repeats = 1 if is_large else 5
+        report(f"{name} call", network, partial(earmark.load_model(model).score, audio), repeats)
         if not is_large:
             # Stand-in weights hear everything. With a real model, few scores pass the threshold.
             command = [*EARMARK, "detect", audio, "--model", model, "--threshold", "0.99"]
-            report(f"{name} command", run(*command, repeats=3)[0])
+            report(f"{name} command", network, partial(run, *command), repeats)
         if is_large or name == "fmn10-tf":
             small = earmark.load_model(model, precision="int8")
             exact, rough = (
@@ -60,4 +59,4 @@ with tempfile.TemporaryDirectory() as temporary:
             note = (
                 f"probabilities differ by {error.mean():.3f} on average, {error.max():.3f} at most"
             )
-            report(f"{name} call, int8", timed(partial(small.score, audio), 1), note)
+            report(f"{name} call, int8", network, partial(small.score, audio), repeats, note)

@@ -12,7 +12,6 @@ import numpy as np
 from common import EARMARK, run
 
 import earmark
-from earmark.formats.score_files import ScoreFolder
 from earmark.scores import LazyScores
 
 
@@ -44,25 +43,17 @@ if len(sys.argv) > 1:
     sys.exit()
 
 
-def report(name, *command):
+def report(name, *command, hours=24):
     seconds, megabytes = run(*command)
-    print(f"{name:60} {seconds:6.1f} s {megabytes:6.0f} MB", flush=True)
+    print(f"{name:60} {3600 * hours / seconds:6.0f} times real time {megabytes:6.0f} MB")
 
 
 run(sys.executable, __file__, "day", "")  # Compiles.
-for metrics in ("psds1", "psds2", ""):
-    report(
-        f"call, 24 h, 15 classes, {metrics or 'usual metrics'}",
-        sys.executable,
-        __file__,
-        "day",
-        metrics,
-    )
+report("call, 24 h, 15 classes, usual metrics", sys.executable, __file__, "day", "")
 with tempfile.TemporaryDirectory() as temporary:
     truth, lazy = make_job(*JOBS["day"])
     truth.write(reference := Path(temporary) / "reference.tsv")
-    ScoreFolder(folder := Path(temporary) / "scores", lazy).write("r0", lazy["r0"])
-    report("command, 24 h, psds1", *EARMARK, "evaluate", reference, folder, "--metrics", "psds1")
+    lazy["r0"].write((folder := Path(temporary) / "scores") / "r0.tsv")
     report("command, 24 h, usual metrics", *EARMARK, "evaluate", reference, folder)
 report(
     "call, 15,000 clips, 400 classes, psds1, psds2, mpauc",
@@ -70,4 +61,5 @@ report(
     __file__,
     "clips",
     "psds1,psds2,mpauc",
+    hours=15000 * 10 / 3600,
 )
