@@ -2,6 +2,7 @@
 
     python benchmarks/review.py
 
+The baseline is opening the example, which lasts 10 s.
 It needs 5 GB of room. The long files repeat the example, and the lossy ones a minute's packets.
 """
 
@@ -74,17 +75,24 @@ def opened(browser, *arguments):
             server.kill()
 
 
+def ratios(*seconds):
+    return ", ".join(f"{own / baseline:.2f}" for own in seconds) + " times the baseline"
+
+
 def time_long(browser, name):
     with opened(browser, name) as (page, opening):
         first = drawn(page, lambda: page.evaluate("move(9 * 3600)"))
         again = drawn(page, lambda: page.evaluate("move(8 * 3600)"))
-        print(f"{name}: opens in {opening:.1f} s, hour 9 {first:.2f} s, hour 8 {again:.2f} s")
+        print(f"{name}: opening, hour 9 and hour 8 take", ratios(opening, first, again))
     Path(name).unlink()
 
 
 with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     os.chdir(folder)
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    for _ in range(2):  # The first page also warms the browser up.
+        with opened(browser, shutil.copy(EXAMPLE, "short.flac")) as (page, baseline):
+            print(f"The baseline is {baseline:.2f} s")
     time_long(browser, write_wav(Path("long.wav"), HOURS * 3600, RATE).name)
     for suffix, codec in CODECS.items():
         write_long(f"long.{suffix}", codec)
@@ -97,9 +105,7 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     rows = [(name, i, i + 0.5, "crow", 0.9) for name in names for i in range(10)]
     earmark.Events.from_rows(rows).write("events.tsv")
     with opened(browser, "many") as (page, opening):
-        print(f"10,000 files: opens in {opening:.1f} s")
+        print("10,000 files: opening takes", ratios(opening))
     with opened(browser, "many", "events.tsv") as (page, opening):
         verdicts = [drawn(page, lambda: page.keyboard.press("y")) for _ in range(21)]
-        print(
-            f"with 100,000 events: opens in {opening:.1f} s, a verdict {sorted(verdicts)[10]:.2f} s"
-        )
+        print("100,000 events: opening and a verdict take", ratios(opening, sorted(verdicts)[10]))
