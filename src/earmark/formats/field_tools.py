@@ -140,11 +140,7 @@ def _raven_layout(header: list[str], rows: Rows, into: Collector) -> Layout:
         found = (c for c, name in enumerate(header) if columns.has_role(name, role))
         if at.get(role) is None:
             at[role] = next(found, None)
-    annotations = [
-        column
-        for column, name in enumerate(header)
-        if column not in at.values() and _is_annotation(name, column, rows)
-    ]
+    annotations = _annotations(header, set(range(len(header))) - set(at.values()), rows)
     at["label"] = columns.label_column(header, annotations, into, usual_column(header))
     if at["label"] is None and len(annotations) > 1:
         raise columns.which_labels([header[column] for column in annotations], into)
@@ -153,14 +149,25 @@ def _raven_layout(header: list[str], rows: Rows, into: Collector) -> Layout:
     return columns.with_others(header, at)
 
 
-def _is_annotation(name: str, column: int, rows: Rows) -> bool:
-    """A column in which someone typed. A measurement is never a label."""
-    if not name or columns.is_measurement(name) or _PLAIN_MEASUREMENT.fullmatch(name):
-        return False
-    typed = (cell for _, cells in rows if (cell := cell_at(cells, column)))
-    if columns.has_role(name, "label"):
-        return any(typed)
-    return any(cell.isdigit() or not is_number(cell) for cell in typed)
+def _annotations(header: list[str], among: set[int], rows: Rows) -> list[int]:
+    """The columns in which someone typed. A measurement is never a label."""
+
+    def is_typed(column: int, cell: str) -> bool:
+        is_text = cell.isdigit() or not is_number(cell)
+        return is_text or columns.has_role(header[column], "label")
+
+    candidates = {
+        column
+        for column in among
+        if (name := header[column])
+        and not (columns.is_measurement(name) or _PLAIN_MEASUREMENT.fullmatch(name))
+    }
+    untyped = set(candidates)
+    for _, cells in rows:
+        untyped -= {c for c in untyped if (cell := cell_at(cells, c)) and is_typed(c, cell)}
+        if not untyped:
+            break
+    return sorted(candidates - untyped)
 
 
 def _one_a_selection(records: Records) -> Records:
